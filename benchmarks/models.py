@@ -40,8 +40,8 @@ def tables(times=1):
     return keras.Model(ids, layers.Dense(10)(layers.Concatenate()([user, item])))
 
 
-def lstm():
-    return keras.Sequential([keras.Input((None, 8)), layers.LSTM(64), layers.Dense(10)])
+def lstm(units=64):
+    return keras.Sequential([keras.Input((None, 8)), layers.LSTM(units), layers.Dense(10)])
 
 
 def decoder():

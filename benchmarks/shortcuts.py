@@ -7,9 +7,10 @@ import tempfile
 from unittest import mock
 
 import attrs
+import models
 from ours import Classifier, Training
 from timing import header, ratio, row
-from works import WORKS
+from works import WORKS, Work, numbers
 
 from trainer import Trainer
 from trainer.backend.devices import Hardware
@@ -17,6 +18,7 @@ from trainer.traced import shortcuts
 
 ROUNDS = 21
 SHORT_EPOCHS = {"mlp": 1024, "gru": 64}  # Steps. The others have 8.
+OTHERS = {"wide-lstm": Work("LSTM(256), 40 steps, batch 32", lambda: models.lstm(256), numbers(40, 8), 32, 8)}
 
 
 def training(work, folder):
@@ -33,6 +35,8 @@ def evaluation(work, folder):
 
 SHORTCUTS = {  # What is timed, on which works, and the patch that turns the shortcut off.
     "fused_batch_norms": (training, ["conv", "resnet"], (shortcuts, lambda layers: contextlib.nullcontext())),
+    "recurrent_weights_read_once": (training, ["gru", "wide-lstm"], (shortcuts, lambda _: contextlib.nullcontext())),
+    "lean_cross_entropy": (training, ["decoder"], (shortcuts, contextlib.nullcontext)),
     "weight_gradient": (training, ["transformer", "decoder"], (shortcuts, lambda gradient: gradient)),
     "batches_at_once": (evaluation, ["mlp", "gru", "transformer", "conv"], (Hardware, 1)),
 }
@@ -41,7 +45,7 @@ SHORTCUTS = {  # What is timed, on which works, and the patch that turns the sho
 def measure(name, folder):
     prepare, works, (owner, plain) = SHORTCUTS[name]
     for key in works:
-        work = attrs.evolve(WORKS[key], steps=SHORT_EPOCHS.get(key, 8))
+        work = attrs.evolve((WORKS | OTHERS)[key], steps=SHORT_EPOCHS.get(key, 8))
         on = prepare(work, f"{folder}/{key}-on")
         with mock.patch.object(owner, name, plain):
             off = prepare(work, f"{folder}/{key}-off")

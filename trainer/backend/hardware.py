@@ -69,7 +69,7 @@ class Hardware:
 
     @property
     def takes_shortcuts(self) -> bool:
-        """Whether the ops in shortcuts.py are known to be the quicker ones."""
+        """Whether the ops in traced/shortcuts/ are known to be the quicker ones."""
         return self.kind == "cpu"
 
     @property

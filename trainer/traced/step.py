@@ -1,5 +1,6 @@
 """All that happens to one batch of training: its rates are set, its update runs, and its record is written."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -50,7 +51,8 @@ class Training:
             return self.replicas.first(self.replicas.each(on_replica, shares, line))
 
         takes_shortcuts = self.hardware.takes_shortcuts and not tf.executing_eagerly()
-        with embeddings.checked(self.layers), shortcuts.fused_batch_norms(self.layers if takes_shortcuts else ()):
+        quicker_ops = shortcuts.taken(self.layers) if takes_shortcuts else contextlib.nullcontext()
+        with embeddings.checked(self.layers), quicker_ops:
             if len(self.updates) == 1:
                 record = take_turn(self.updates[0])
             else:  # Out here, as a replica cannot both branch and talk to the others.

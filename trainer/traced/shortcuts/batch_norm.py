@@ -1,7 +1,4 @@
-"""Traced code: quicker ops for the same arithmetic, where Keras or TensorFlow's gradients pick slow ones on a CPU.
-
-Each gives what the plain ops give, up to rounding. docs/performance.md has what each gains.
-"""
+"""Batch statistics in one kernel each way, where Keras makes some twenty passes over the activations."""
 
 import contextlib
 import functools
@@ -16,12 +13,10 @@ from trainer.backend import internals, patching
 _BatchNorm = keras.layers.BatchNormalization
 _KNOWN_OPTIONS = ("name", "trainable", "dtype", "axis", "momentum", "epsilon", "center", "scale")
 _OUTSIDE_CALL = ("_initializer", "_regularizer", "_constraint")
-_ON_THE_WAY = {"AddN", "AddV2", "Cast", "Identity", "Reshape", "Transpose"}  # From a product to a weight's gradient.
 
 
 @contextlib.contextmanager
 def fused_batch_norms(layers: Iterable[keras.Layer]) -> Iterator[None]:
-    """One kernel each way for batch statistics, where Keras makes some twenty passes over the activations."""
     with contextlib.ExitStack() as stack:
         for layer in filter(_is_plain_batch_norm, layers):
             stack.enter_context(patching.wrapped(layer, "call", functools.partial(_batch_norm, layer)))
@@ -75,37 +70,3 @@ def _normalized(layer: Any, inputs: tf.Tensor) -> tuple[tf.Tensor, tf.Tensor, tf
     outputs = tf.reshape(outputs, tf.shape(inputs))
     outputs.set_shape(inputs.shape)
     return outputs, mean + shift, variance
-
-
-def weight_gradient(gradient: tf.Tensor) -> tf.Tensor:
-    """The same gradient in one product, where TensorFlow makes one for each example and adds them up.
-
-    That is the case for a matrix applied to [batch, token, width]. The old ops stay in the graph, and are never run.
-    """
-    op = gradient.op
-    if _sums_a_batch_of_products(op):
-        product = op.inputs[0].op.inputs[0].op
-        rows, errors = (tf.reshape(each, [-1, each.shape[-1]]) for each in product.inputs)
-        new = tf.matmul(rows, errors, transpose_a=True)
-    elif op.type in _ON_THE_WAY:
-        inputs = [weight_gradient(each) for each in op.inputs]
-        if all(ours is theirs for ours, theirs in zip(inputs, op.inputs, strict=True)):
-            return gradient
-        new = op.graph.create_op(op.type, inputs, attrs=dict(op.node_def.attr)).outputs[0]
-    else:
-        return gradient
-    new.set_shape(gradient.shape)
-    return new
-
-
-def _sums_a_batch_of_products(op: tf.Operation) -> bool:
-    """Whether it ends the gradient that TensorFlow builds for the matrix in a broadcast `matmul`."""
-    if op.type != "Reshape" or op.outputs[0].shape.rank != 2 or op.inputs[0].op.type != "Sum":
-        return False
-    product, axes = (each.op for each in op.inputs[0].op.inputs)
-    return (
-        (product.type, axes.type) == ("BatchMatMulV2", "BroadcastGradientArgs")
-        and (product.get_attr("adj_x"), product.get_attr("adj_y")) == (True, False)
-        and all(each.dtype.is_floating and each.shape.rank and each.shape[-1] for each in product.inputs)
-        and op.outputs[0].shape.as_list() == [each.shape[-1] for each in product.inputs]  # It sums no other axis.
-    )
