@@ -13,6 +13,13 @@ def like(keras_model):
             nn.init.uniform_(layer.weight, -0.05, 0.05)
         if isinstance(layer, nn.Linear | nn.Conv1d | nn.Conv2d | nn.ConvTranspose2d):
             nn.init.xavier_uniform_(layer.weight)
+            if layer.bias is not None:
+                nn.init.zeros_(layer.bias)
+        if isinstance(layer, nn.MultiheadAttention):
+            for projection in layer.in_proj_weight.chunk(3):  # Keras has a matrix for each.
+                nn.init.xavier_uniform_(projection)
+        if isinstance(layer, nn.LayerNorm | nn.BatchNorm1d | nn.BatchNorm2d):
+            layer.eps = 1e-3
     return model.to(memory_format=torch.channels_last)
 
 
