@@ -10,7 +10,11 @@ from trainer import Module
 from trainer.backend import sum_internals
 
 TERMS = np.float32([1e8, -1e8, 1])  # In this order they add up to 1. With the last one first, to 0.
-SUMS = {"plus": lambda a, b, c: a + b + c, "add_n": lambda *terms: tf.add_n(terms)}
+SUMS = {
+    "plus": lambda a, b, c: a + b + c,
+    "add_n": lambda *terms: tf.add_n(terms),
+    "add_n of one row": lambda *terms: tf.add_n([term[None] for term in terms])[0],
+}
 
 
 class Summing(Module):
@@ -51,6 +55,15 @@ def test_a_sum_of_gradients():
     graph = gradient.get_concrete_function(tf.constant(1.0), TERMS).graph
     assert "AddN" not in {op.type for op in graph.get_operations()}
     assert gradient(tf.constant(1.0), np.float32([1, 2, 4])) == 7
+
+
+def test_a_row_that_is_added_to_a_product_is_not_taken_for_a_bias():
+    @tf.function
+    def total(a, b, row):
+        with sum_internals.in_written_order():
+            return tf.add_n([tf.matmul(a, b, transpose_a=True), row]) * 2
+
+    np.testing.assert_array_equal(total(tf.ones((4, 1)), tf.ones((4, 3)), tf.ones((1, 3))), [[10, 10, 10]])
 
 
 def test_terms_of_different_shapes_are_still_refused():

@@ -40,6 +40,11 @@ def _add_many(add: Callable, inputs: Sequence[Any], name: str | None = None) -> 
     if len(inputs) < 2 or not are_rounded or not _is_tracing_a_graph():
         return add(inputs, name=name)
     shape = functools.reduce(tf.TensorShape.merge_with, [term.shape for term in inputs])  # AddN does not broadcast.
-    total = functools.reduce(gen_math_ops.add_v2, inputs)
+    is_one_row = shape.rank == 2 and shape[0] == 1
+    total = inputs[0]
+    for term in inputs[1:]:
+        # With oneDNN, the optimizer takes a row in an AddV2 for a bias, and fuses it into a kernel that refuses it.
+        # An AddN of two terms gives the same bits from either.
+        total = _add_two(add, [total, term]) if is_one_row else gen_math_ops.add_v2(total, term)
     total.set_shape(shape)
     return total
