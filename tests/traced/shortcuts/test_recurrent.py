@@ -1,11 +1,16 @@
 """A recurrent layer whose weights are read once trains as Keras's own does."""
 
+import contextlib
+
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
 from eager_loop import Penalized, Stack, assert_trains_as_by_hand
-from helpers import fit
+from helpers import fit, sgd, weights
 from keras import layers
+
+from trainer.traced import shortcuts
 
 SHAPE = (4, 3, 2)
 
@@ -31,7 +36,7 @@ def both_ways():
 
 
 RECURRENT = {
-    "dropout and stacked cells": with_dropout,
+    "stacked cells": lambda: [layers.RNN([layers.GRUCell(3), layers.SimpleRNNCell(2)])],
     "masked, both ways": both_ways,
     "frozen": lambda: [layers.Dense(2), layers.SimpleRNN(2, trainable=False)],
     "a cell that assigns": lambda: [layers.RNN(Counting(2), unroll=True)],
@@ -41,16 +46,42 @@ RECURRENT = {
 
 @pytest.mark.parametrize("case", RECURRENT)
 def test_recurrent_layers(case):
-    assert_trains_as_by_hand(Stack(RECURRENT[case], SHAPE))
+    assert_trains_as_by_hand(Stack(RECURRENT[case], SHAPE), compile="xla")
 
 
-@pytest.mark.parametrize("options", [{"compile": "xla"}, {"devices": 2}], ids=str)
-def test_under_xla_and_on_replicas(options):
-    assert_trains_as_by_hand(Stack(lambda: [layers.LSTM(2)], SHAPE), **options)
+def test_dropout_is_that_of_the_plain_layers(monkeypatch):
+    """XLA draws other numbers than an eager loop does."""
+
+    def trained():
+        module = Stack(with_dropout, SHAPE)
+        fit(module, optimizer=sgd(0.1), max_steps=3, batch_size=4, shuffle=False, seed=0, compile="xla")
+        return weights(module)
+
+    quick = trained()
+    monkeypatch.setattr(shortcuts, "recurrent_weights_read_once", lambda layers: contextlib.nullcontext())
+    np.testing.assert_allclose(quick, trained(), atol=2e-5)
+
+
+def test_on_replicas():
+    assert_trains_as_by_hand(Stack(lambda: [layers.LSTM(2)], SHAPE), compile="xla", devices=2)
+
+
+@pytest.mark.parametrize("mode", ["graph", "xla"])
+def test_a_kernel_of_one_row(mode):
+    assert_trains_as_by_hand(Stack(lambda: [layers.GRU(1)], (4, 3, 1)), compile=mode)
+
+
+def test_a_kernel_of_one_row_where_auto_turns_to_a_graph():
+    class Asserting(Stack):
+        def loss(self, batch, training):
+            tf.debugging.assert_less(batch[0], 100.0)
+            return super().loss(batch, training)
+
+    assert_trains_as_by_hand(Asserting(lambda: [layers.GRU(1)], (4, 3, 1)), compile="auto")
 
 
 def test_the_second_derivative():
-    assert_trains_as_by_hand(Penalized(lambda: [layers.SimpleRNN(2)], SHAPE), rate=0.01)
+    assert_trains_as_by_hand(Penalized(lambda: [layers.SimpleRNN(2)], SHAPE), rate=0.01, compile="xla")
 
 
 def test_a_stateful_layer_carries_its_state():
@@ -59,12 +90,12 @@ def test_a_stateful_layer_carries_its_state():
             keras.utils.set_random_seed(0)
             return keras.Sequential([keras.Input(batch_shape=SHAPE), layers.SimpleRNN(2, stateful=True)])
 
-    assert_trains_as_by_hand(Stateful(None, SHAPE))
+    assert_trains_as_by_hand(Stateful(None, SHAPE), compile="xla")
 
 
 def test_half_precision():
     module = Stack(lambda: [layers.SimpleRNN(2, dtype="mixed_float16")], SHAPE)
-    assert_trains_as_by_hand(module, tolerance=5e-3)
+    assert_trains_as_by_hand(module, tolerance=5e-3, compile="xla")
 
 
 @pytest.mark.parametrize("kind", [layers.SimpleRNN, layers.GRU, layers.LSTM])
@@ -79,5 +110,5 @@ def test_fit_reads_no_weight_in_the_loop_over_time(kind):
             in_loops.add(frozenset(each.dtype for loop in loops for each in loop.inputs))
             return losses
 
-    fit(Watched(lambda: [kind(2)], SHAPE), max_steps=1)
+    fit(Watched(lambda: [kind(2)], SHAPE), max_steps=1, compile="xla")
     assert any(tf.float32 in dtypes and tf.resource not in dtypes for dtypes in in_loops)

@@ -11,7 +11,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.backend import patching
+from trainer.backend import internals, patching
 
 _STOCK_RNNS = (keras.layers.RNN, keras.layers.SimpleRNN, keras.layers.GRU, keras.layers.LSTM)
 _STOCK_CELLS = (keras.layers.SimpleRNNCell, keras.layers.GRUCell, keras.layers.LSTMCell, keras.layers.StackedRNNCells)
@@ -37,7 +37,8 @@ def _has_no_effects(cell: Any) -> bool:
 
 
 def _recur(layer: Any, inner_loop: Callable, *arguments: Any, **options: Any) -> Any:
-    if layer.compute_dtype != layer.variable_dtype:  # Each time step casts them, which is a copy all the same.
+    casts_at_each_step = layer.compute_dtype != layer.variable_dtype  # Which is a copy all the same.
+    if casts_at_each_step or not internals.is_tracing_for_xla():
         return inner_loop(*arguments, **options)
     readings = [(weight, tf.convert_to_tensor(weight)) for weight in layer.cell.weights]
     with keras.StatelessScope(readings, initialize_variables=False):
