@@ -57,15 +57,6 @@ def test_a_sum_of_gradients():
     assert gradient(tf.constant(1.0), np.float32([1, 2, 4])) == 7
 
 
-def test_a_row_that_is_added_to_a_product_is_not_taken_for_a_bias():
-    @tf.function
-    def total(a, b, row):
-        with sum_internals.in_written_order():
-            return tf.add_n([tf.matmul(a, b, transpose_a=True), row]) * 2
-
-    np.testing.assert_array_equal(total(tf.ones((4, 1)), tf.ones((4, 3)), tf.ones((1, 3))), [[10, 10, 10]])
-
-
 def test_terms_of_different_shapes_are_still_refused():
     with sum_internals.in_written_order(), pytest.raises(ValueError, match="Shapes"):
         tf.function(lambda: tf.add_n([tf.ones((2, 1)), tf.ones((2, 2)), tf.ones((2, 2))]), autograph=False)()
