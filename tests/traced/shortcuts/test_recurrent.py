@@ -49,6 +49,10 @@ def test_recurrent_layers(case):
     assert_trains_as_by_hand(Stack(RECURRENT[case], SHAPE), compile="xla")
 
 
+def test_dropout_in_a_graph():
+    assert_trains_as_by_hand(Stack(with_dropout, SHAPE), compile="graph")
+
+
 def test_dropout_is_that_of_the_plain_layers(monkeypatch):
     """XLA draws other numbers than an eager loop does."""
 
