@@ -3,8 +3,8 @@ PYTHON ?= python3
 BIN := .venv/bin
 OLDEST := .venv-oldest/bin
 QUICK := $(addprefix tests/,test_layers.py backend checkpoints/test_store.py checkpoints/test_format.py checks/test_errors.py \
-	cli/test_launcher.py data/test_iterators.py logs/test_events.py model/test_rates.py running/test_bad_steps.py \
-	running/test_endings.py running/test_setup.py stock_callbacks/test_callbacks.py traced/test_recipes.py)
+	cli/test_launcher.py data/test_iterators.py logs/test_events.py model/test_rates.py fitting/test_bad_steps.py \
+	fitting/test_endings.py fitting/test_setup.py stock_callbacks/test_callbacks.py traced/test_recipes.py)
 CORE := $(addprefix tests/,backend checkpoints/test_format.py checkpoints/test_stored_runs.py data/test_iterators.py \
 	data/test_data_internals.py data/test_places.py model stand_ins traced test_from_keras.py)
 export TF_CPP_MIN_LOG_LEVEL ?= 2

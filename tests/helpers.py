@@ -12,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import Callback, Module, Trainer, Weighted
-from trainer.running.saver import Saver
+from trainer.fitting.saver import Saver
 
 ROOT = Path(__file__).parents[1]
 MODES = ["eager", "graph", "xla"]

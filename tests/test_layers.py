@@ -11,7 +11,7 @@ from helpers import ROOT
 
 LAYERS = [
     "messages",
-    "intervals habits",
+    "intervals migration_hints pace",
     "arguments",
     "backend",
     "checkpoints logs tracebacks",
@@ -22,7 +22,10 @@ LAYERS = [
     "traced",
     "checks",
     "settings",
-    "running",
+    "resuming",
+    "setup",
+    "inference",
+    "fitting",
     "verifying",
     "trainer",
     "__init__",

@@ -10,7 +10,7 @@ import attrs
 import keras
 import tensorflow as tf
 
-from trainer import arguments, habits, scheduled
+from trainer import arguments, migration_hints, scheduled
 from trainer.callback import Callback
 from trainer.messages import suggest
 from trainer.model import optimizer_patterns
@@ -95,7 +95,7 @@ def _callbacks(value: Any) -> tuple[Callback, ...]:
     for callback in callbacks:
         if isinstance(callback, keras.callbacks.Callback):
             name = type(callback).__name__
-            hint = habits.hint_for_keras_callback(name)
+            hint = migration_hints.hint_for_keras_callback(name)
             raise TypeError(f"{name} is a Keras callback, which only keras.Model.fit can run. {hint}")
         if not isinstance(callback, Callback):
             raise TypeError(
@@ -110,7 +110,9 @@ class _KnownNames:
             known = [field.name for field in attrs.fields(cls) if field.init]  # type: ignore[arg-type]
             for name in options:
                 if name not in known:
-                    raise TypeError(f"Trainer has no argument {name!r}. {habits.hint_for_argument(name, known)}")
+                    raise TypeError(
+                        f"Trainer has no argument {name!r}. {migration_hints.hint_for_argument(name, known)}"
+                    )
         return super().__new__(cls)
 
 

@@ -7,16 +7,16 @@ from typing import Any, TypeVar, cast
 import attrs
 import numpy as np
 
-from trainer import arguments, habits, tracebacks
+from trainer import arguments, migration_hints, tracebacks
 from trainer.backend import devices, files
 from trainer.checkpoints import directory
+from trainer.fitting import fit, preflight, range_test
 from trainer.history import History
+from trainer.inference.verbs import Inference
 from trainer.model import built
 from trainer.module import Module
 from trainer.range_test import RangeTest
 from trainer.report import Report
-from trainer.running import fit, preflight, range_test
-from trainer.running.reading import Reader
 from trainer.settings import Settings
 from trainer.verifying import verify
 
@@ -32,7 +32,7 @@ def _takes_the_module_alone(method: _Method) -> _Method:
             return method(self, module)
         name = "x" if data else next(iter(options))
         known = [field.name for field in attrs.fields(Settings)]
-        hint = "Give it to Trainer(...)." if name in known else habits.hint_for_argument(name, known)
+        hint = "Give it to Trainer(...)." if name in known else migration_hints.hint_for_argument(name, known)
         raise TypeError(f"fit takes the module alone, and not {name!r}. {hint}")
 
     return cast(_Method, checked)
@@ -76,7 +76,7 @@ class Trainer(Settings):
                 f"evaluate takes the name of a split, not a {type(split).__name__}. "
                 'Return that data from Module.data("test"), and pass "test".'
             )
-        return self._reader().evaluate(module, split)
+        return self._inference().evaluate(module, split)
 
     @tracebacks.shortened
     def predict(self, module: Module, inputs: Any, *, model: str | None = None, call: Callable | None = None) -> Any:
@@ -85,13 +85,13 @@ class Trainer(Settings):
         `inputs` are arrays or a dataset. `model` is a key, where `build` returned a dict. `call(batch)` is traced in
         place of the model.
         """
-        return self._reader().predict(module, inputs, model, call)
+        return self._inference().predict(module, inputs, model, call)
 
     def predict_batches(
         self, module: Module, inputs: Any, *, model: str | None = None, call: Callable | None = None
     ) -> Iterator[Any]:
         """As `predict`, a batch at a time, in flat memory. Example: `for out in trainer.predict_batches(module, x):`"""
-        return self._reader().predict_batches(module, inputs, model, call)
+        return self._inference().predict_batches(module, inputs, model, call)
 
     @tracebacks.shortened
     def restore(self, module: Module, checkpoint: str | int | None = None) -> None:
@@ -99,7 +99,7 @@ class Trainer(Settings):
 
         Example: `Trainer(run_dir="runs/first").restore(module)`
         """
-        self._reader().restore(module, checkpoint)
+        self._inference().restore(module, checkpoint)
 
     def check(self, module: Module) -> Report:
         """What would stop the module on the accelerator, which need not be here. Example: `trainer.check(module).ok`"""
@@ -124,5 +124,5 @@ class Trainer(Settings):
     def _hardware(self) -> devices.Hardware:
         return devices.find(self.accelerator, self.devices, self.strategy)
 
-    def _reader(self) -> Reader:
-        return Reader(self, self._hardware(), self._last_dir if self.run_dir is None else str(self.run_dir))
+    def _inference(self) -> Inference:
+        return Inference(self, self._hardware(), self._last_dir if self.run_dir is None else str(self.run_dir))

@@ -52,7 +52,7 @@ def test_a_mistake_in_loss_shows_the_users_line_and_no_frame_of_the_frameworks(f
     text = printed(Faulty(fault), **options)
     line = fault.__code__.co_firstlineno + 2 * (fault is misspelt_in_a_branch)
     assert f'test_errors.py", line {line}' in text, text
-    assert [line for line in text.splitlines() if "/tensorflow/" in line or "/trainer/running/" in line] == [], text
+    assert [line for line in text.splitlines() if "/tensorflow/" in line or "/trainer/fitting/" in line] == [], text
 
 
 def test_a_mistake_in_a_hook_shows_the_users_line_unless_filtering_is_off():

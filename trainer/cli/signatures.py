@@ -10,7 +10,7 @@ import attrs
 import docstring_parser
 import jsonargparse
 
-from trainer import habits, intervals
+from trainer import intervals, migration_hints
 from trainer.logs.masking import masked
 from trainer.messages import suggest
 from trainer.settings import Settings
@@ -77,7 +77,7 @@ class Parser(jsonargparse.ArgumentParser):
             return f"Did you mean 'module.{name}'?"
         group, _, last = name.rpartition(".")
         if not group:
-            return habits.hint_for_argument(name, self.names)
+            return migration_hints.hint_for_argument(name, self.names)
         siblings = [each.removeprefix(f"{group}.") for each in self.names if each.startswith(f"{group}.")]
         return suggest(last, siblings) if siblings else "See --help."
 

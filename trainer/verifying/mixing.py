@@ -14,7 +14,7 @@ from trainer.backend import internals, seeds
 from trainer.backend.variables import preserved
 from trainer.checks import loss
 from trainer.data.stream import rows
-from trainer.running.setup import Setup
+from trainer.setup import Setup
 from trainer.traced.shares import cut
 
 _MOST_ROWS = 4  # In each set. The fewer there are, the more each matters to the others.
@@ -31,7 +31,7 @@ class Findings(NamedTuple):
 
 def examine(setup: Setup) -> Findings:
     """It freezes the module's BatchNormalization, so give it one that is of no more use."""
-    stream = setup.required("train", training=True)
+    stream = setup.stream("train", training=True)
     batch = stream.peek()
     excuses = []
     normalizers = [layer for layer in setup.built.layers if isinstance(layer, keras.layers.BatchNormalization)]

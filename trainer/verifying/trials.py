@@ -11,10 +11,10 @@ import numpy as np
 
 from trainer.backend import devices
 from trainer.callback import Callback, Run
+from trainer.fitting import fit
+from trainer.inference.verbs import Inference
 from trainer.model import built
 from trainer.module import Module
-from trainer.running import fit
-from trainer.running.reading import Reader
 from trainer.settings import Settings
 
 _STEPS, _EPOCH_STEPS, _ROW_STEPS, _VALIDATION_BATCHES = 8, 4, 2, 2
@@ -90,7 +90,7 @@ class Trials:
         return outcome
 
     def restore(self, name: str) -> None:
-        reader = Reader(self.settings, hardware_of(self.settings), os.path.join(self._folder, name))
+        reader = Inference(self.settings, hardware_of(self.settings), os.path.join(self._folder, name))
         reader.restore(self.new_module(), None)
 
     def new_module(self) -> Module:

@@ -15,8 +15,8 @@ from trainer.messages import TrainerWarning
 from trainer.model import built
 from trainer.module import Module
 from trainer.report import Report
-from trainer.running.setup import Setup
 from trainer.settings import Settings
+from trainer.setup import Setup
 from trainer.verifying import differences, mixing
 from trainer.verifying.trials import Outcome, Trials, hardware_of
 
@@ -182,7 +182,7 @@ class _Comparisons:
 
     def _first_batch(self) -> int:
         with self._setup(self._trials.new_module()) as setup:
-            return checksum(setup.required("train", training=True).peek())
+            return checksum(setup.stream("train", training=True).peek())
 
     def _setup(self, module: Module) -> Setup:
         settings = self._settings.changed(**_ONE_CPU)

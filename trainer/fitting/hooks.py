@@ -9,10 +9,10 @@ from typing import Any
 from trainer.backend.workers import Team
 from trainer.callback import Callback, Run
 from trainer.checkpoints import encoding
+from trainer.fitting.progress import Progress
+from trainer.fitting.reporter import Reporter
+from trainer.fitting.saver import Saver
 from trainer.messages import warn
-from trainer.running.progress import Progress
-from trainer.running.reporter import Reporter
-from trainer.running.saver import Saver
 
 
 class Hooks:

@@ -13,7 +13,7 @@ from trainer.messages import difference
 from trainer.model import hyperparameters, loading
 from trainer.model.built import Built
 from trainer.model.optimizers import Optimizers
-from trainer.running.planner import Planner
+from trainer.model.rates import Rates
 from trainer.settings import Settings
 
 _NOT_SETTINGS = ("name", "seed", "autocast", "supports_jit")
@@ -117,11 +117,17 @@ def data_differences(before: dict[str, Any], stream: Stream) -> list[str]:
     return found
 
 
-def changes(saved: format.Saved, now: dict[str, Any], planner: Planner, variables: dict[str, Any]) -> list[str]:
+def changes(
+    saved: format.Saved,
+    now: dict[str, Any],
+    rates: dict[str, Rates],
+    scheduled: dict[str, Rates],
+    variables: dict[str, Any],
+) -> list[str]:
     found = differences(saved.circumstances, now)
-    if not all(rates.passes_through(sample) for rates, sample in zip(planner.rates.values(), saved.rates, strict=True)):
+    if not all(each.passes_through(sample) for each, sample in zip(rates.values(), saved.rates, strict=True)):
         found.append("the learning-rate schedule has changed, or a run of another length has reshaped it")
-    for name, schedule in planner.scheduled.items():
+    for name, schedule in scheduled.items():
         if not schedule.passes_through(saved.scheduled.get(name, [])):
             found.append(f"the schedule of {name} has changed, or a run of another length has reshaped it")
     odd = [name for name in saved.variables.keys() ^ variables.keys() if not name.startswith(format.MAY_COME_AND_GO)]

@@ -11,14 +11,16 @@ import tensorflow as tf
 from trainer.backend import graphs
 from trainer.backend.variables import copies, is_seed, preserved, read, sum_dtype, unique
 from trainer.data import Stream
+from trainer.fitting.planner import Planner
+from trainer.from_keras.module import KerasModule
 from trainer.messages import warn
 from trainer.model import tables
 from trainer.model.built import Built
 from trainer.model.loss_scaling import LossScaling
 from trainer.model.optimizers import Optimizers
 from trainer.model.rates import Length
-from trainer.running.planner import Planner
-from trainer.settings import Settings
+from trainer.settings import DEFAULT_OPTIMIZER, Settings
+from trainer.setup import Setup
 from trainer.traced import blocks, first_trace, modes
 from trainer.traced.columns import Columns, Records
 from trainer.traced.gradients import Gradients
@@ -234,6 +236,32 @@ class Learner:
         if asked == "auto" and not modes.prefers_xla(hardware, traces, takes_turns=len(self._updates) > 1):
             return "graph"
         return asked
+
+
+def make_learner(setup: Setup, stream: Stream, trainable: Any = None, replace_schedule: bool = False) -> Learner:
+    """`trainable` are flags from a checkpoint. They go by position, so they wait until every layer is built."""
+    settings, built, checks = setup.settings, setup.built, setup.checks
+    length = length_of_run(settings, stream)
+    trace = setup.trace(stream, training=True, watched=True)
+    if trainable is not None:
+        built.trainable_flags().set_state(trainable)
+        trace = setup.trace(stream, training=True, watched=True)
+    checks.refuse_in_any_pass(trace)
+    with built.hardware.scope():
+        optimizers = _optimizers(settings, built, length, replace_schedule)
+    checks.refuse_in_training(trace, stream)
+    with checks.around_rehearsal(settings.update or ()):
+        learner = Learner(settings, built, setup.objective, trace, optimizers, stream, length)
+    for graph in learner.update_graphs:
+        checks.refuse_in_update(graph)
+    return learner
+
+
+def _optimizers(settings: Settings, built: Built, length: Length, replace_schedule: bool) -> Optimizers:
+    module, models = built.module, built.models
+    if settings.optimizer is DEFAULT_OPTIMIZER and isinstance(module, KerasModule) and module.model.optimizer:
+        return Optimizers(models, module.model.optimizer, settings.schedule, length, replace_schedule, goes_on=True)
+    return Optimizers(models, settings.optimizer, settings.schedule, length, replace_schedule)
 
 
 def length_of_run(settings: Settings, stream: Stream) -> Length:

@@ -9,17 +9,12 @@ from trainer.backend.devices import Hardware
 from trainer.checks import inputs
 from trainer.checks.training import Checks
 from trainer.data import Stream, open_stream
-from trainer.from_keras.module import KerasModule
 from trainer.messages import warn
 from trainer.model import adapted, built
 from trainer.model.loading import Loader
-from trainer.model.optimizers import Optimizers
-from trainer.model.rates import Length
 from trainer.module import Module
-from trainer.running.evaluation import Evaluator
-from trainer.running.learner import Learner, length_of_run
-from trainer.running.state import Checkpoint
-from trainer.settings import DEFAULT_OPTIMIZER, Settings
+from trainer.resuming.state import Checkpoint
+from trainer.settings import Settings
 from trainer.traced import first_trace, float64
 from trainer.traced.objective import Objective
 
@@ -124,7 +119,7 @@ class Setup(contextlib.ExitStack):
         if self._loader.lacks_weights():
             build_layers()
         if self._loader.lacks_weights():
-            self.trace(self.required("train", training=True), training=True)
+            self.trace(self.stream("train", training=True), training=True)
         self._loader.load_all()
         self._keep_what_was_loaded()
 
@@ -132,7 +127,7 @@ class Setup(contextlib.ExitStack):
         """Before the caller's own code runs inside this context."""
         self._seeded.close()
 
-    def optional(self, split: str, training: bool = False, limit: int | None = None) -> Stream | None:
+    def stream_or_none(self, split: str, training: bool = False, limit: int | None = None) -> Stream | None:
         has_hooks = self._trains and bool(self.settings.callbacks)
         with seeds.for_split(self.seed, split), self.checks.around_data(has_hooks):
             data = self._module.data(split)
@@ -147,8 +142,8 @@ class Setup(contextlib.ExitStack):
         name = f"data({split!r})"
         return self.open(data, name, training=training, shuffle=shuffle, limit=limit, passes_without_hooks=passes)
 
-    def required(self, split: str, training: bool = False, limit: int | None = None) -> Stream:
-        stream = self.optional(split, training, limit)
+    def stream(self, split: str, training: bool = False, limit: int | None = None) -> Stream:
+        stream = self.stream_or_none(split, training, limit)
         if stream is None:
             name = type(self._module).__name__
             raise ValueError(f"{name}.data({split!r}) returned None. Return arrays or a dataset for that split.")
@@ -157,17 +152,17 @@ class Setup(contextlib.ExitStack):
     def loaded_stream(self, split: str) -> Stream:
         """A split for `evaluate`, with the checkpoint loaded in full."""
         was_unbuilt = self._loader is not None and self._loader.lacks_weights()
-        stream = self.required(split)
+        stream = self.stream(split)
         self.finish_loading(lambda: self.trace(stream, training=False))
         if was_unbuilt and adapted.normalizations(self._module):  # A `map` may hold copies from before loading.
-            stream = self.required(split)
+            stream = self.stream(split)
         return stream
 
     def validation_streams(self) -> dict[str, Stream]:
         """Only "val" may be absent."""
         streams = {}
         for split in self.settings.validate_on:
-            find = self.optional if split == "val" else self.required
+            find = self.stream_or_none if split == "val" else self.stream
             stream = find(split, limit=self.settings.validation_steps)
             if stream is not None:
                 streams[split] = stream
@@ -199,32 +194,3 @@ class Setup(contextlib.ExitStack):
         watcher = self.checks.watcher if watched else contextlib.nullcontext
         eager = self.settings.compile == "eager"
         return first_trace.of_loss(self.built, self.objective, stream, training, eager, watcher)
-
-    def learner(self, stream: Stream, trainable: Any = None, replace_schedule: bool = False) -> Learner:
-        """`trainable` are flags from a checkpoint. They go by position, so they wait until every layer is built."""
-        settings = self.settings
-        length = length_of_run(settings, stream)
-        trace = self.trace(stream, training=True, watched=True)
-        if trainable is not None:
-            self.built.trainable_flags().set_state(trainable)
-            trace = self.trace(stream, training=True, watched=True)
-        self.checks.refuse_in_any_pass(trace)
-        with self.built.hardware.scope():
-            optimizers = self._optimizers(length, replace_schedule)
-        self.checks.refuse_in_training(trace, stream)
-        with self.checks.around_rehearsal(settings.update or ()):
-            learner = Learner(settings, self.built, self.objective, trace, optimizers, stream, length)
-        for graph in learner.update_graphs:
-            self.checks.refuse_in_update(graph)
-        return learner
-
-    def _optimizers(self, length: Length, replace_schedule: bool) -> Optimizers:
-        settings, module, models = self.settings, self._module, self.built.models
-        if settings.optimizer is DEFAULT_OPTIMIZER and isinstance(module, KerasModule) and module.model.optimizer:
-            return Optimizers(models, module.model.optimizer, settings.schedule, length, replace_schedule, goes_on=True)
-        return Optimizers(models, settings.optimizer, settings.schedule, length, replace_schedule)
-
-    def evaluator(self, stream: Stream) -> Evaluator:
-        trace = self.trace(stream, training=False)
-        self.checks.refuse_in_any_pass(trace)
-        return Evaluator(self.built, self.objective, trace, stream, self.settings.compile)

@@ -15,12 +15,14 @@ from trainer.backend import devices
 from trainer.backend.hardware import Hardware
 from trainer.backend.variables import raw
 from trainer.checks import compiler
+from trainer.fitting.learner import make_learner
+from trainer.inference.evaluation import Evaluator
 from trainer.messages import TrainerWarning
 from trainer.model import built
 from trainer.module import Module
 from trainer.report import Report
-from trainer.running.setup import Setup
 from trainer.settings import Settings
+from trainer.setup import Setup
 from trainer.traced.replicas import has_collectives
 
 
@@ -76,7 +78,7 @@ class _Preflight:
 
     def _on_this_machine(self, setup: Setup) -> bool:
         """Whether nothing stands in the way of compiling."""
-        train, validation = setup.required("train", training=True), setup.validation_streams()
+        train, validation = setup.stream("train", training=True), setup.validation_streams()
         setup.warn_of_unused_batch_size()
         blockers: list[str] = []
         for split, stream in {**validation, "train": train}.items():
@@ -87,9 +89,9 @@ class _Preflight:
                 self.problems += compiler.uneven_batches(stream, self._replicas)
         self.problems += blockers  # Now, in case the trace raises.
 
-        learner = setup.learner(train)
+        learner = make_learner(setup, train)
         graphs = [learner.trace.graph, *learner.update_graphs]
-        graphs += [setup.evaluator(stream).trace.graph for stream in validation.values()]
+        graphs += [Evaluator(setup, stream).trace.graph for stream in validation.values()]
         self._cannot_resume(setup.checks.caveats(learner.trace, learner.update_graphs))
         if self._replicas > 1:
             self.notes += _unsynchronized(setup.built.layers)
@@ -113,11 +115,11 @@ class _Preflight:
                 "traced under TPUStrategy, and `fit` needs a new module. Make them inside build()."
             )
             return
-        train, validation = setup.required("train", training=True), setup.validation_streams()
-        learner = setup.learner(train)
+        train, validation = setup.stream("train", training=True), setup.validation_streams()
+        learner = make_learner(setup, train)
         learner.prepare()
         for stream in validation.values():
-            setup.evaluator(stream).blocks.function(stream.preview(), None)
+            Evaluator(setup, stream).blocks.function(stream.preview(), None)
         if has_collectives(setup.built.layers, learner.trace.graph):
             self.notes.append(
                 "loss() talks to the other replicas, as synchronized BatchNormalization does. So of a short batch "

@@ -4,8 +4,8 @@ import attrs
 
 from trainer.callback import Run
 from trainer.checkpoints import format
+from trainer.fitting.tally import Tally
 from trainer.model.rates import Length
-from trainer.running.tally import Tally
 
 
 @attrs.define(eq=False)

@@ -4,23 +4,23 @@ import numpy as np
 
 from trainer.backend.devices import Hardware
 from trainer.backend.variables import preserved
+from trainer.fitting.feed import Feed
+from trainer.fitting.learner import Learner, make_learner
+from trainer.fitting.stepper import Stepper
+from trainer.inference.totals import Totals
 from trainer.model import built
 from trainer.module import Module
 from trainer.range_test import RangeTest, smoothed
-from trainer.running.feed import Feed
-from trainer.running.learner import Learner
-from trainer.running.setup import Setup
-from trainer.running.stepper import Stepper
-from trainer.running.totals import Totals
 from trainer.settings import Settings
+from trainer.setup import Setup
 
 
 def run(settings: Settings, module: Module, hardware: Hardware, rates: np.ndarray) -> RangeTest:
     # Under the constant schedule 1, the factor that a callback could set is the rate itself.
     settings = settings.changed(schedule=1.0, max_steps=len(rates), spike_factor=None)
     with Setup(settings, built.stand_in(module), hardware, built.seed_of(module, settings.seed), trains=True) as setup:
-        stream = setup.required("train", training=True)
-        learner = setup.learner(stream, replace_schedule=True)
+        stream = setup.stream("train", training=True)
+        learner = make_learner(setup, stream, replace_schedule=True)
         setup.checks.warn_of_doubts(learner.trace, stream, hardware.replicas, settings.accumulate)
         learner.prepare()
         stepper = Stepper(learner, Feed(stream), settings.accumulate, settings.steps_per_epoch is None, hardware.team)

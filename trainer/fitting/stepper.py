@@ -7,8 +7,8 @@ import numpy as np
 from trainer.backend.workers import Team
 from trainer.checks import inputs
 from trainer.data import Page
-from trainer.running.feed import Feed
-from trainer.running.learner import Learner
+from trainer.fitting.feed import Feed
+from trainer.fitting.learner import Learner
 from trainer.traced.blocks import CAPACITY
 from trainer.traced.columns import Records
 

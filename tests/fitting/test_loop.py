@@ -28,8 +28,8 @@ from pytest import approx
 from callbacks import Lambda
 from trainer import Callback, Module, Weighted
 from trainer.backend import internals
-from trainer.running.pace import Pace
-from trainer.running.totals import Totals
+from trainer.inference.totals import Totals
+from trainer.pace import Pace
 from trainer.traced import blocks
 from trainer.traced.page_loop import PageLoop
 

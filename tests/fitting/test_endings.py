@@ -149,7 +149,7 @@ def test_sighup_saves_and_closes_before_it_takes_effect():
 
 
 def test_a_stalled_input_does_not_make_the_run_deaf(monkeypatch):
-    monkeypatch.setattr("trainer.running.signals._PATIENCE", 0.1)
+    monkeypatch.setattr("trainer.fitting.signals._PATIENCE", 0.1)
     released = threading.Event()
 
     def numbers():

@@ -10,18 +10,19 @@ from trainer.backend.variables import is_seed, is_total, preserved, unique
 from trainer.backend.workers import Team
 from trainer.checks import inputs
 from trainer.data import Page, Stream
+from trainer.inference import totals
 from trainer.messages import warn
-from trainer.model.built import Built
-from trainer.running import totals
-from trainer.running.pace import Pace
+from trainer.pace import Pace
+from trainer.setup import Setup
 from trainer.traced import forward
 from trainer.traced.blocks import CAPACITY
-from trainer.traced.first_trace import Trace
-from trainer.traced.objective import Layout, Objective
+from trainer.traced.objective import Layout
 
 
 class Evaluator:
-    def __init__(self, built: Built, objective: Objective, trace: Trace, stream: Stream, compile: str) -> None:
+    def __init__(self, setup: Setup, stream: Stream) -> None:
+        built, trace = setup.built, setup.trace(stream, training=False)
+        setup.checks.refuse_in_any_pass(trace)
         self.trace, self.stream = trace, stream
         self._team, self._layout = built.hardware.team, Layout(trace.sums)
         self._recurrent = [layer for layer in built.layers if isinstance(layer, keras.layers.RNN) and layer.stateful]
@@ -30,7 +31,7 @@ class Evaluator:
         borrowed += [variable for metric in trace.metrics.values() for variable in metric.variables]
         borrowed += [state for layer in self._recurrent for state in tf.nest.flatten(layer.states or [])]
         self._borrowed = unique(borrowed)
-        self.blocks = forward.evaluating(built, objective, trace, self._layout, compile)
+        self.blocks = forward.evaluating(built, setup.objective, trace, self._layout, setup.settings.compile)
         self._pace = Pace()
 
     @property

@@ -7,9 +7,9 @@ import keras
 import numpy as np
 
 from trainer.checkpoints import format
+from trainer.fitting.stepper import Block
+from trainer.inference import totals
 from trainer.model.loss_scaling import LossScaling
-from trainer.running import totals
-from trainer.running.stepper import Block
 from trainer.traced.columns import NO_NORM
 
 

@@ -11,28 +11,30 @@ from trainer.checkpoints import format
 from trainer.checkpoints.directory import RunDirectory
 from trainer.checkpoints.store import Checkpoints
 from trainer.checks import threads
+from trainer.fitting import description, parts, startup
+from trainer.fitting.bad_steps import BadSteps
+from trainer.fitting.hooks import CallbackStates, Hooks
+from trainer.fitting.loop import Loop
+from trainer.fitting.reporter import Reporter
+from trainer.fitting.retracing import Retracing
+from trainer.fitting.saver import Saver
+from trainer.fitting.signals import Signals
+from trainer.fitting.stepper import Stepper
 from trainer.history import History
+from trainer.inference.evaluation import Evaluator
 from trainer.model import built
 from trainer.module import Module
-from trainer.running import description, opening, parts, sameness
-from trainer.running.bad_steps import BadSteps
-from trainer.running.hooks import CallbackStates, Hooks
-from trainer.running.loop import Loop
-from trainer.running.reporter import Reporter
-from trainer.running.retracing import Retracing
-from trainer.running.saver import Saver
-from trainer.running.setup import Setup
-from trainer.running.signals import Signals
-from trainer.running.state import Checkpoint, RunState
-from trainer.running.stepper import Stepper
+from trainer.resuming import comparison
+from trainer.resuming.state import Checkpoint, RunState
 from trainer.settings import Settings
+from trainer.setup import Setup
 
 
 def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> History:
     team, signals, history = hardware.team, Signals(), History(path)
     with contextlib.ExitStack() as stack:
         stack.enter_context(threads.fitting(is_seeded=settings.seed is not None))
-        sameness.check_workers(team, description.arguments_of(settings))
+        comparison.check_workers(team, description.arguments_of(settings))
         directory = stack.enter_context(RunDirectory(path, team.is_chief))
         store = Checkpoints(directory.path, settings.keep_checkpoints)
         state = RunState(_newest(store, team, path))
@@ -43,27 +45,27 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> Hi
         # The parts. Nothing is written yet, so whatever refuses the run leaves its directory as it was.
         data = parts.data(setup, state)
         learner = parts.learner(setup, state, data.training)
-        evaluators = {split: setup.evaluator(stream) for split, stream in data.validation.items()}
+        evaluators = {split: Evaluator(setup, stream) for split, stream in data.validation.items()}
         progress = parts.progress(setup, state, learner, evaluators, directory, history)
         run = progress.run
         retracing = Retracing(setup, state, learner, data.training, progress, directory)
         callback_states = CallbackStates(run)
         state.track("callbacks", callback_states.get_state, callback_states.set_state)
-        opening.check(setup, data, learner, progress, state.resumes)
+        startup.check(setup, data, learner, progress, state.resumes)
         if not progress.is_done:
             learner.prepare()
             setup.checks.warn_of_counting_updates()
-        opening.tell_of_changes(progress, parts.circumstances(setup, state, data, learner, progress))
+        startup.tell_of_changes(progress, parts.circumstances(setup, state, data, learner, progress))
         state.forget_checkpoint()
         history.settings = description.as_json(settings, setup.built, learner, seed, data.training.batch_size)
-        sameness.check_workers(team, retracing.identity)
+        comparison.check_workers(team, retracing.identity)
 
         reporter = Reporter(settings.progress and team.is_chief, settings.validate_on)
         stack.enter_context(reporter.closing())
         checkpoints = None if settings.checkpoint_every is None else store
         if team.is_chief and not progress.is_done:
-            opening.open_directory(setup, learner, run, directory, checkpoints, state.resumes)
-            opening.open_logs(setup, data, learner, run, reporter)
+            startup.open_directory(setup, learner, run, directory, checkpoints, state.resumes)
+            startup.open_logs(setup, data, learner, run, reporter)
 
         saver = Saver(run, state, checkpoints, team, learner.names_of_unchanging_weights, reporter.events.flush)
         hooks = Hooks(progress, team, reporter, saver, retracing.around)

@@ -12,13 +12,13 @@ from trainer import intervals
 from trainer.backend import optimizer_internals
 from trainer.backend.variables import unique
 from trainer.callback import Callback, Run
+from trainer.fitting.learner import Learner
 from trainer.logs.console import Console
 from trainer.logs.masking import masked
 from trainer.model import hyperparameters, optimizer_patterns
 from trainer.model.built import Built
 from trainer.model.optimizers import Member
 from trainer.model.rates import Length
-from trainer.running.learner import Learner
 from trainer.settings import DEFAULT_OPTIMIZER, Settings
 
 

@@ -6,11 +6,11 @@ from typing import Any
 
 from trainer.checkpoints.directory import RunDirectory
 from trainer.data import Stream
-from trainer.running import sameness
-from trainer.running.learner import Learner
-from trainer.running.progress import Progress
-from trainer.running.setup import Setup
-from trainer.running.state import RunState
+from trainer.fitting.learner import Learner
+from trainer.fitting.progress import Progress
+from trainer.resuming import comparison
+from trainer.resuming.state import RunState
+from trainer.setup import Setup
 
 
 class Retracing:
@@ -50,4 +50,4 @@ class Retracing:
 
     def _find_identity(self) -> dict[str, Any]:
         setup = self._setup
-        return sameness.identity(setup.settings, setup.built, self._learner.optimizers, self._stream, setup.seed)
+        return comparison.identity(setup.settings, setup.built, self._learner.optimizers, self._stream, setup.seed)

@@ -8,15 +8,15 @@ from trainer.callback import Run
 from trainer.checkpoints.directory import RunDirectory
 from trainer.checkpoints.store import Checkpoints
 from trainer.checks import hooks as hook_checks
-from trainer.checks import unheard
+from trainer.checks import uncalled_methods
+from trainer.fitting import description
+from trainer.fitting.learner import Learner
+from trainer.fitting.parts import Data
+from trainer.fitting.progress import Progress
+from trainer.fitting.reporter import Reporter
 from trainer.messages import warn
 from trainer.model import adapted
-from trainer.running import description
-from trainer.running.learner import Learner
-from trainer.running.parts import Data
-from trainer.running.progress import Progress
-from trainer.running.reporter import Reporter
-from trainer.running.setup import Setup
+from trainer.setup import Setup
 
 
 def check(setup: Setup, data: Data, learner: Learner, progress: Progress, resumes: bool) -> None:
@@ -27,7 +27,7 @@ def check(setup: Setup, data: Data, learner: Learner, progress: Progress, resume
         checks.warn_of_a_warm_start(progress.run.dir)
     hook_checks.check_callbacks(settings.callbacks)
     functions = [settings.optimizer, settings.schedule, *(settings.update or ())]
-    for message in unheard.methods(setup.built.module, settings.callbacks, functions):
+    for message in uncalled_methods.methods(setup.built.module, settings.callbacks, functions):
         warn(message)
     if not learner.length.has_epochs and intervals.parse(settings.checkpoint_every).epochs:
         warn("The data is endless, so no epoch ends to save at. Give checkpoint_every in steps or minutes.")

@@ -9,16 +9,16 @@ from trainer.callback import Run
 from trainer.checkpoints import format
 from trainer.checkpoints.directory import RunDirectory
 from trainer.data import Stream
+from trainer.fitting.feed import Feed
+from trainer.fitting.learner import Learner, make_learner
+from trainer.fitting.progress import Progress
+from trainer.fitting.tally import Tally
 from trainer.history import History
+from trainer.inference.evaluation import Evaluator
 from trainer.model import adapted, loading
-from trainer.running import sameness
-from trainer.running.evaluation import Evaluator
-from trainer.running.feed import Feed
-from trainer.running.learner import Learner
-from trainer.running.progress import Progress
-from trainer.running.setup import Setup
-from trainer.running.state import RunState
-from trainer.running.tally import Tally
+from trainer.resuming import comparison
+from trainer.resuming.state import RunState
+from trainer.setup import Setup
 
 
 class Data(NamedTuple):
@@ -34,12 +34,12 @@ class Data(NamedTuple):
 
 def data(setup: Setup, state: RunState) -> Data:
     settings = setup.settings
-    training = setup.required("train", training=True)
+    training = setup.stream("train", training=True)
     validation = setup.validation_streams()
     setup.warn_of_unused_batch_size()
     if state.checkpoint:
-        differences = sameness.data_differences(state.checkpoint.saved.identity, training)
-        sameness.refuse_another_run(state.checkpoint.path, differences)
+        differences = comparison.data_differences(state.checkpoint.saved.identity, training)
+        comparison.refuse_another_run(state.checkpoint.path, differences)
     feed = Feed(training)
     shows_bar = settings.progress and setup.built.hardware.team.is_chief
 
@@ -62,12 +62,12 @@ def data(setup: Setup, state: RunState) -> Data:
 def learner(setup: Setup, state: RunState, stream: Stream) -> Learner:
     """Refuses another run's checkpoint before the module keeps any of it."""
     built, checkpoint = setup.built, state.checkpoint
-    learner = setup.learner(stream, checkpoint.saved.trainable if checkpoint else None)
+    learner = make_learner(setup, stream, checkpoint.saved.trainable if checkpoint else None)
     if checkpoint:
-        identity = sameness.identity(setup.settings, built, learner.optimizers, stream, setup.seed)
+        identity = comparison.identity(setup.settings, built, learner.optimizers, stream, setup.seed)
         misfits = loading.misfits(checkpoint.saved.variables, learner.variables(), format.ESSENTIAL_TO_THE_RUN)
-        differences = sameness.differences(checkpoint.saved.identity, identity) + list(misfits.values())[:1]
-        sameness.refuse_another_run(checkpoint.path, differences)
+        differences = comparison.differences(checkpoint.saved.identity, identity) + list(misfits.values())[:1]
+        comparison.refuse_another_run(checkpoint.path, differences)
         setup.finish_resuming(learner.variables())
     built.past.seed = setup.seed
 
@@ -121,7 +121,7 @@ def progress(
 def circumstances(setup: Setup, state: RunState, data: Data, learner: Learner, progress: Progress) -> list[str]:
     """Returns what has changed since the checkpoint."""
     streams = {"train": data.training, **data.validation}
-    now = sameness.circumstances(setup.settings, setup.built, learner.optimizers, streams, learner.mode)
+    now = comparison.circumstances(setup.settings, setup.built, learner.optimizers, streams, learner.mode)
 
     def samples(schedules: dict[str, Any]) -> dict[str, list[list[float]]]:
         step = max(progress.run.step, 1)
@@ -134,4 +134,6 @@ def circumstances(setup: Setup, state: RunState, data: Data, learner: Learner, p
         return []
     ignored = ("devices", "compile mode") if progress.is_done else ()  # A finished run may be opened anywhere.
     compared = {name: value for name, value in now.items() if name not in ignored}
-    return sameness.changes(state.checkpoint.saved, compared, learner.planner, learner.variables())
+    return comparison.changes(
+        state.checkpoint.saved, compared, learner.planner.rates, learner.planner.scheduled, learner.variables()
+    )

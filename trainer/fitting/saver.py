@@ -14,7 +14,7 @@ from trainer.callback import Run
 from trainer.checkpoints import format
 from trainer.checkpoints.encoding import Frozen
 from trainer.checkpoints.store import Checkpoints
-from trainer.running.state import RunState
+from trainer.resuming.state import RunState
 
 _SPARE_MOST_BYTES, _SPARE_SHARE_OF_TIME, _COPIED_BYTES_A_SECOND = 512 << 20, 0.02, 1e9
 

@@ -10,9 +10,9 @@ import tensorflow as tf
 
 from trainer.callback import Run
 from trainer.checks import divergence
+from trainer.fitting.learner import Learner
+from trainer.fitting.stepper import Block
 from trainer.model.built import Built
-from trainer.running.learner import Learner
-from trainer.running.stepper import Block
 from trainer.traced.columns import NO_NORM
 from trainer.traced.objective import Objective
 

@@ -9,11 +9,11 @@ import tensorflow as tf
 
 from trainer.backend.variables import is_seed, preserved, read
 from trainer.data import Page, Stream
+from trainer.inference.evaluation import one_pass
 from trainer.messages import warn
 from trainer.model import tables
 from trainer.model.built import Built
-from trainer.running.evaluation import one_pass
-from trainer.running.pace import Pace
+from trainer.pace import Pace
 from trainer.traced import embeddings, first_trace, forward
 
 _SEED_OFFSET = 7_368_787

@@ -12,19 +12,20 @@ from trainer.backend.devices import Hardware
 from trainer.checkpoints import directory, format
 from trainer.checkpoints.store import Checkpoints
 from trainer.from_keras.module import KerasModule
+from trainer.inference.evaluation import Evaluator
+from trainer.inference.prediction import Predictor
 from trainer.logs.console import Console
 from trainer.messages import suggest, warn
 from trainer.model import built, tables
 from trainer.module import Module
-from trainer.running.prediction import Predictor
-from trainer.running.setup import Setup
-from trainer.running.state import Checkpoint
+from trainer.resuming.state import Checkpoint
 from trainer.settings import Settings
+from trainer.setup import Setup
 from trainer.traced import embeddings
 
 
 @attrs.frozen
-class Reader:
+class Inference:
     settings: Settings
     hardware: Hardware
     run_dir: str | None
@@ -33,7 +34,7 @@ class Reader:
         with self._setup(module) as setup:
             stream = setup.loaded_stream(split)
             setup.warn_of_unused_batch_size()
-            evaluator = setup.evaluator(stream)
+            evaluator = Evaluator(setup, stream)
             with self._passing(f"Evaluating on {split!r}", stream.length) as advance:
                 results = evaluator.run(advance)
             if any(map(math.isnan, results.values())) and any(map(tables.is_plain, setup.built.layers)):

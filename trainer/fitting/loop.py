@@ -15,17 +15,17 @@ from trainer.backend.workers import Team
 from trainer.callback import Run
 from trainer.checkpoints.directory import RunDirectory
 from trainer.checks import hooks as hook_checks
+from trainer.fitting.bad_steps import BadSteps
+from trainer.fitting.hooks import Hooks
+from trainer.fitting.learner import Learner
+from trainer.fitting.progress import Progress
+from trainer.fitting.reporter import Reporter
+from trainer.fitting.saver import Saver
+from trainer.fitting.signals import Interrupted, Signals
+from trainer.fitting.stepper import Block, Stepper
+from trainer.inference.evaluation import Evaluator
 from trainer.messages import warn
-from trainer.running.bad_steps import BadSteps
-from trainer.running.evaluation import Evaluator
-from trainer.running.hooks import Hooks
-from trainer.running.learner import Learner
-from trainer.running.pace import Pace
-from trainer.running.progress import Progress
-from trainer.running.reporter import Reporter
-from trainer.running.saver import Saver
-from trainer.running.signals import Interrupted, Signals
-from trainer.running.stepper import Block, Stepper
+from trainer.pace import Pace
 from trainer.settings import Settings
 
 

@@ -1,0 +1,1 @@
+"""The verbs that only read a module: `evaluate`, `predict`, `restore` and `export`."""

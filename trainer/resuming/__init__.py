@@ -1,0 +1,1 @@
+"""The state of a run, and whether a checkpoint belongs to the run that finds it."""
