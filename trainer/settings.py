@@ -150,6 +150,8 @@ class Settings(_KnownNames):
     """The largest global norm of a step's gradient."""
     lazy_embeddings: bool = arguments.flag(False)
     """Whether only the rows of an embedding table that a step has read move, as in LazyAdam."""
+    shard_optimizer: bool = arguments.flag(False)
+    """Whether each replica keeps only its part of the optimizer's slots."""
     max_bad_steps: int = arguments.count(0, least=0)
     """How many bad steps in a row are skipped before the run stops."""
     spike_factor: float | None = arguments.number(None, validator=attrs.validators.optional(attrs.validators.gt(1)))
