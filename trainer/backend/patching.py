@@ -4,6 +4,7 @@ Enter these outside `strategy.run`. Replicas are threads that take turns, so ins
 """
 
 import contextlib
+import contextvars
 import functools
 import threading
 from collections.abc import Callable, Iterator
@@ -39,6 +40,17 @@ def wrapped(owner: Any, name: str, wrapper: Callable) -> contextlib.AbstractCont
         return wrapper(method, *arguments, **options)
 
     return replaced(owner, name, in_its_place)
+
+
+def carried(function: Callable) -> Callable:
+    """The function under the caller's wrappers, on whichever thread it runs. `strategy.run` needs this."""
+    context = contextvars.copy_context()
+
+    @functools.wraps(function)
+    def in_context(*arguments: Any, **options: Any) -> Any:
+        return context.copy().run(function, *arguments, **options)
+
+    return in_context
 
 
 def _set(owner: Any, name: str, value: Any) -> None:
