@@ -2,13 +2,20 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterable
+from typing import Any, Self, TypeVar
 
 import keras
 import tensorflow as tf
 
 _Item = TypeVar("_Item")
+
+PER_REPLICA = {
+    "synchronization": tf.VariableSynchronization.ON_READ,
+    "aggregation": tf.VariableAggregation.ONLY_FIRST_REPLICA,
+    "trainable": False,
+}
+"""Options for a variable that differs by replica. A TPU's compiler takes a mirrored one to be equal on all cores."""
 
 
 def sum_dtype() -> tf.DType:
@@ -23,6 +30,8 @@ def raw(variable: Any) -> Any:
 
 def read(variable: Any) -> tf.Tensor:
     """The present value, which later updates leave alone."""
+    if isinstance(variable, Partitioned):
+        return variable.gathered()
     return tf.convert_to_tensor(raw(variable))
 
 
@@ -61,15 +70,93 @@ def zeros(shape: Any, dtype: Any) -> tf.Variable:
     return tf.Variable(lambda: tf.zeros(shape, dtype), trainable=False)
 
 
-@contextlib.contextmanager
-def preserved(variables: Iterable[Any]) -> Iterator[None]:
-    """Puts the variables back as they were."""
-    before = [(variable, read(variable)) for variable in variables]
-    try:
-        yield
-    finally:
-        for variable, value in before:
-            variable.assign(value)
+def per_replica(shape: Any, dtype: Any) -> tf.Variable:
+    """Zeros, of which each replica keeps its own value. An axis of size None starts empty, and may grow."""
+    first_shape = [size or 0 for size in shape]
+    return tf.Variable(lambda: tf.zeros(first_shape, dtype), shape=shape, **PER_REPLICA)
+
+
+class Partitioned:
+    """A tensor that is flattened, padded and split evenly over the replicas, such as a sharded optimizer slot."""
+
+    def __init__(self, variable: Any, shape: Any, strategy: tf.distribute.Strategy, rank: int) -> None:
+        """`variable` has one slice on each replica. `rank` is that of this worker."""
+        self.shape, self.dtype = tf.TensorShape(shape), raw(variable).dtype
+        self._variable, self._strategy = raw(variable), strategy
+        self.local: list[tf.Variable] = list(self._variable.values)
+        """The slices of this host's replicas."""
+        self._width = self._variable.shape[0]
+        self._offsets = [(rank * len(self.local) + index) * self._width for index in range(len(self.local))]
+
+    def own_slices(self) -> dict[int, tf.Tensor]:
+        """This host's slices without padding, by their offset in the flattened tensor. It runs no collective."""
+        size = self.shape.num_elements()
+        pairs = zip(self._offsets, self.local, strict=True)
+        return {offset: read(part)[: size - offset] for offset, part in pairs if offset < size}
+
+    def assign(self, whole: Any) -> None:
+        flat = tf.reshape(tf.convert_to_tensor(whole, self.dtype), [-1])
+        for offset, part in zip(self._offsets, self.local, strict=True):
+            values = flat[offset : offset + self._width]
+            part.assign(tf.pad(values, [[0, self._width - values.shape[0]]]))
+
+    def gathered(self) -> tf.Tensor:
+        """The whole tensor. With several workers this is a collective, which each of them must call."""
+        parts = [read(part) for part in self.local]
+        if len(parts) == self._strategy.num_replicas_in_sync:
+            flat = tf.concat(parts, 0)
+        else:
+            values = self._strategy.experimental_distribute_values_from_function(
+                lambda context: parts[context.replica_id_in_sync_group % len(parts)]
+            )
+            flat = self._strategy.gather(values, axis=0)
+        return tf.reshape(flat[: self.shape.num_elements()], self.shape)
+
+
+class Backup:
+    """The one way to take back a change to variables, on the host or in a trace.
+
+    A value is copied only when its variable is next written. As a context, it restores them on leaving.
+
+    Example: `with Backup(model.variables): model(x, training=True)`
+    """
+
+    def __init__(self, variables: Iterable[Any], in_variables: bool = False) -> None:
+        """`in_variables` keeps the values in variables, so that one call of a trace can save and a later restore."""
+        self._variables = [part for each in variables for part in _local_parts(each)]
+        self._in_variables = in_variables
+        self._values: list[Any] = [read(variable) for variable in self._variables]
+        if in_variables:
+            pairs = zip(self._variables, self._values, strict=True)
+            self._values = [tf.Variable(value, shape=raw(each).shape, trainable=False) for each, value in pairs]
+
+    def save(self, when: Any = None) -> None:
+        """Takes the present values, if the boolean tensor `when` is true or absent."""
+        for index, variable in enumerate(self._variables):
+            value = read(variable) if when is None else tf.where(when, read(variable), self._values[index])
+            if self._in_variables:
+                self._values[index].assign(value)
+            else:
+                self._values[index] = value
+
+    def restore(self, but_not: Iterable[Any] = ()) -> None:
+        spared = set(map(id, but_not))
+        for variable, value in zip(self._variables, self._values, strict=True):
+            if id(variable) not in spared:
+                variable.assign(read(value))
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.restore()
+
+
+preserved = Backup
+
+
+def _local_parts(variable: Any) -> list[Any]:
+    return variable.local if isinstance(variable, Partitioned) else [variable]
 
 
 def made_locally(everything: bool = False) -> contextlib.AbstractContextManager:

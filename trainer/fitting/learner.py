@@ -31,6 +31,7 @@ from trainer.traced.spikes import Spikes
 from trainer.traced.step import Training
 from trainer.traced.undo import Undo
 from trainer.traced.update import usual_update
+from trainer.weighted import Weighted, terms_of
 
 
 class Learner:
@@ -66,6 +67,17 @@ class Learner:
     def may_raise(self) -> bool:
         """Whether a bad batch can raise inside a step. XLA and a GPU's kernels give NaN instead."""
         return self._built.hardware.checks_indices and self.mode != "xla"
+
+    @property
+    def counts_tokens(self) -> bool:
+        """Whether the loss has a value for each token. The weight of its first term is then a count of tokens."""
+        value = terms_of(self.trace.result[self.optimizers.groups[0].loss])[0].value
+        shape = value.values.shape if isinstance(value, Weighted) else value.shape
+        if shape.rank not in (2, 3) or shape[1] == 1 or (shape.rank == 3 and shape[2] != 1):
+            return False
+        leaves = tf.nest.flatten(self.trace.batch)
+        has_ids = any(leaf.dtype == tf.string or (leaf.dtype.is_integer and leaf.shape.rank == 2) for leaf in leaves)
+        return has_ids or isinstance(value, Weighted)
 
     @property
     def update_graphs(self) -> list[tf.Graph | None]:

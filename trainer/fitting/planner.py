@@ -22,6 +22,8 @@ class Planner:
         self.rates = {group.tag("learning_rate"): group.rates for group in groups}
         self.scheduled = {name: Rates(each.schedule, length, name=name) for name, each in scheduled.items()}
         self.columns = Columns(Plan(None, None, None, len(self._applied), len(self.scheduled)))
+        self.min_rate = 0.0
+        """`rate_scale` takes no optimizer's rate below this. A schedule may still go lower by itself."""
 
     @property
     def reported_names(self) -> list[str]:
@@ -45,10 +47,14 @@ class Planner:
         def table(schedules: Sequence[Rates]) -> np.ndarray:
             return np.array([values[id(each)] for each in schedules]).reshape(len(schedules), len(steps)).T
 
+        def scaled(schedules: Sequence[Rates]) -> np.ndarray:
+            rates = table(schedules)
+            return np.maximum(rates * rate_scale, np.minimum(rates, self.min_rate))
+
         scheduled = table(list(self.scheduled.values()))
         turns = self._turns[steps % len(self._turns)]
-        plan = Plan(opens, closes, turns, table(self._applied) * rate_scale, scheduled)
-        reported = np.concatenate([table(list(self.rates.values())) * rate_scale, scheduled], axis=1)
+        plan = Plan(opens, closes, turns, scaled(self._applied), scheduled)
+        reported = np.concatenate([scaled(list(self.rates.values())), scheduled], axis=1)
         return self.columns.pack_table(plan, CAPACITY), reported
 
     def _schedules(self) -> list[Rates]:
