@@ -1,12 +1,16 @@
 """Event files alone: rewinding, the settings, and a folder that cannot be written."""
 
+import html
 import os
+import re
 from pathlib import Path
 
+import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import curves
 from helpers import events as read_events
+from tensorboard import plugin_util
 from tensorboard.plugins.hparams import metadata
 
 from trainer import TrainerWarning
@@ -105,3 +109,39 @@ def test_points_that_waited_in_a_checkpoint_are_drawn_once_however_often_it_is_r
             events.scalars("train", step, {"loss": 1.0})
         events.close()
     assert curves("run/train")["loss"] == [(58, 1), (60, 1)]
+
+
+def test_settings_stay_text_in_the_table():
+    texts = ["a\nb | c", "<img src=x>", "`*_a_*` [b](c) &amp; \\", "précision", "[1, 2]"]
+    log(0, [], settings={"module": {text: text for text in texts}})
+    (value,) = [v for event in read_events("run/train") for v in event.summary.value if v.tag == "settings"]
+    page = plugin_util.markdown_to_safe_html(value.tensor.string_val[0])
+    cells = [re.sub("</?code>", "", cell) for cell in re.findall("<td>(.*)</td>", page)]
+    shown = [text.replace("\n", "\\n") for text in texts]
+    assert [html.unescape(cell) for cell in cells] == [each for text in shown for each in (f"module.{text}", text)]
+    assert not any("<" in cell for cell in cells)
+
+
+def pictures(*matrices):
+    events = Events()
+    events.open("run", 0, ["val"])
+    for step, matrix in enumerate(matrices):
+        events.matrix("val", step, "confusion", np.array(matrix))
+    events.close()
+    values = [value for event in read_events("run/val") for value in event.summary.value]
+    assert {value.metadata.plugin_data.plugin_name for value in values} == {"images"}
+    return [tf.io.decode_png(value.tensor.string_val[2]).numpy().astype(int) for value in values]
+
+
+def test_a_matrix_is_a_picture_with_its_first_axis_running_down():
+    (picture,) = pictures([[0, 9], [-9, np.nan]])
+    height, width, _ = picture.shape
+    red, _, blue = np.moveaxis(picture, -1, 0)
+    (blue_y, blue_x), (red_y, red_x) = (np.argwhere(mask).mean(0) for mask in (blue > red + 50, red > blue + 50))
+    assert blue_y < height / 2 < red_y and red_x < width / 2 < blue_x
+
+
+def test_a_matrix_of_any_size_fits_a_screen():
+    shapes = [(1, 1), (1, 3000), (3000, 2), (20, 20), (101, 101), (3, 2, 2)]
+    drawn = pictures(*(np.arange(np.prod(shape)).reshape(shape) * 1e-7 for shape in shapes))
+    assert len(drawn) == len(shapes) and all(max(picture.shape) < 900 for picture in drawn)

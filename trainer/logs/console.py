@@ -32,9 +32,8 @@ class Console:
         self._spoke = self._clock()
         if sys.stdout is None:
             return
-        encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
-        with _surviving(sys.stdout):
-            tqdm.write(line.encode(encoding, "backslashreplace").decode(encoding), file=sys.stdout)
+        with _ignoring_broken_output(sys.stdout):
+            tqdm.write(_encodable(line), file=sys.stdout)
             sys.stdout.flush()
 
     def say(self, line: str) -> None:
@@ -49,9 +48,9 @@ class Console:
 
     def advance(self, step: int, epoch: int, values: dict[str, float]) -> None:
         if self._bar is not None:
-            with _surviving(sys.stdout):
+            with _ignoring_broken_output(sys.stdout):
                 self._bar.set_description_str(f"epoch {epoch + 1}", refresh=False)
-                self._bar.set_postfix_str(_listed(values), refresh=False)
+                self._bar.set_postfix_str(_encodable(_listed(values)), refresh=False)
                 self._bar.update(step - self._bar.n)
         elif self._is_too_quiet():
             self.row(step, epoch + 1, values)
@@ -79,7 +78,7 @@ class Console:
             if not is_shown:
                 bar = _open_bar(title, "batch", done, total_batches)
             if bar is not None:
-                with _surviving(sys.stdout):
+                with _ignoring_broken_output(sys.stdout):
                     bar.update(done - bar.n)
             elif not is_shown or self._is_too_quiet():
                 self.say(f"{title}  batch {_out_of(done, total_batches)}  [{tqdm.format_interval(elapsed)}]")
@@ -95,15 +94,20 @@ class Console:
         self._bar = None
         for stream in (sys.stdout, sys.stderr):
             if stream is not None:
-                with _surviving(stream):
+                with _ignoring_broken_output(stream):
                     stream.flush()
 
     def _is_too_quiet(self) -> bool:
         return self._clock() - self._spoke > _QUIET_SECONDS
 
 
+def _encodable(text: str) -> str:
+    encoding = getattr(sys.stdout, "encoding", None) or "utf-8"
+    return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
 @contextlib.contextmanager
-def _surviving(stream: Any) -> Iterator[None]:
+def _ignoring_broken_output(stream: Any) -> Iterator[None]:
     try:
         yield
     except ValueError:
@@ -120,10 +124,10 @@ def _discard_output(stream: Any) -> None:
 
 def _open_bar(title: str, unit: str, done: int, total: int | None) -> Any:
     """None where lines serve better."""
-    with _surviving(sys.stdout):
+    with _ignoring_broken_output(sys.stdout):
         if _in_terminal() or _in_notebook():
             return tqdm(
-                desc=title,
+                desc=_encodable(title),
                 unit=unit,
                 initial=done,
                 total=total,
@@ -138,7 +142,7 @@ def _open_bar(title: str, unit: str, done: int, total: int | None) -> Any:
 
 def _close_bar(bar: Any) -> None:
     if bar is not None:
-        with _surviving(sys.stdout):
+        with _ignoring_broken_output(sys.stdout):
             bar.close()
 
 

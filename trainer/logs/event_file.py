@@ -1,5 +1,6 @@
 """One folder's event file, which takes the place of those that the run wrote before."""
 
+import fnmatch
 import os
 import struct
 import tempfile
@@ -28,7 +29,7 @@ class EventFile:
     def __init__(self, folder: str) -> None:
         self._folder = folder
         files.make_folder(folder)
-        self._older = [os.path.join(folder, name) for name in files.entries(folder) if name.endswith(SUFFIX)]
+        self._older = [os.path.join(folder, name) for name in fnmatch.filter(files.entries(folder), files.EVENTS)]
         self._spool = None if files.is_local(folder) else tempfile.TemporaryDirectory()
         self._bytes_sent = 0
         with files.on_this_host():

@@ -4,14 +4,18 @@ import contextlib
 import json
 import math
 import os
+import re
 import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
 import tensorflow as tf
 
-from trainer.backend import files
+from trainer.backend import files, patching
+from trainer.logs import heat_map
 from trainer.logs.event_file import EventFile
+from trainer.logs.flat import flatten
 from trainer.messages import warn
 
 _GRAPH_BYTES = 16 << 20
@@ -22,6 +26,7 @@ _SCALAR = {
     "metadata": {"plugin_data": {"plugin_name": "scalars"}, "data_class": "DATA_CLASS_SCALAR"},
     "tensor": tf.make_tensor_proto(0.0),
 }
+_IMAGE = {"plugin_data": {"plugin_name": "images"}, "data_class": "DATA_CLASS_BLOB_SEQUENCE"}
 
 
 class Events:
@@ -36,6 +41,7 @@ class Events:
         self._written_up_to: dict[tuple[str, str], int] = {}  # A resumed run may come to its first points again.
         self._results: set[tuple[str, str]] = set()
         self._has_warned = False
+        self._patches = contextlib.ExitStack()
 
     @property
     def writer(self) -> Any:
@@ -57,6 +63,18 @@ class Events:
         if self._clock() - self._flushed_at >= _LOCAL_SECONDS:
             self.flush(urgent=False)
 
+    def matrix(self, split: str, step: int, tag: str, array: np.ndarray) -> None:
+        """A heat map on the Images page, with the first axis running down."""
+        if self._file(split) is None or step <= self._written_up_to.get((split, tag), -1) or not np.size(array):
+            return
+        pixels = heat_map.draw(array)
+        with files.on_this_host():
+            png = tf.io.encode_png(pixels).numpy()
+        height, width, _ = pixels.shape
+        summary = Summary()
+        summary.value.add(tag=tag, metadata=_IMAGE, tensor=tf.make_tensor_proto([b"%d" % width, b"%d" % height, png]))
+        self._write(split, step=step, summary=summary)
+
     def describe(
         self, name: str, step: int, settings: dict[str, Any], results: list[tuple[str, str]], graph: tf.Graph | None
     ) -> None:
@@ -70,7 +88,7 @@ class Events:
         from tensorboard.plugins.hparams import summary_v2 as hparams
 
         self._results = set(results)
-        flat = dict(_flatten(settings))
+        flat = {_as_utf8(key): _for_hparams(value) for key, value in flatten(settings).items()}
         hyperparameters = hparams.hparams_pb(flat, trial_id="")  # Its path then names the run, and no two are merged.
         self._write(_TOP, summary=Summary.FromString(hyperparameters.SerializeToString()))
         self._write("train", step=step, summary=_text("settings", _table(name, flat)))
@@ -96,6 +114,7 @@ class Events:
             if file is not None:
                 with self._guard():
                     file.close()
+        self._patches.close()
         self._directory = None
 
     def _file(self, split: str) -> EventFile | None:
@@ -109,7 +128,8 @@ class Events:
             file = EventFile(folder)
             self._written_up_to |= {(split, tag): step for tag, step in file.take_over(self._first_step).items()}
         if file is not None:
-            file.writer.flush = self._guard()(file.writer.flush)  # A callback's `with writer.as_default()` calls it.
+            # A callback's `with writer.as_default()` flushes too.
+            self._patches.enter_context(patching.replaced(file.writer, "flush", self._guard()(file.writer.flush)))
         return file
 
     def _write_scalars(self, split: str, step: int, values: dict[str, float]) -> None:
@@ -138,7 +158,7 @@ class Events:
                 self._has_warned = True
                 warn(
                     f"TensorBoard's events cannot be written to {self._directory}: {getattr(error, 'message', error)}. "
-                    "Training goes on, but its curves may have gaps. Free some space, or mend the permissions."
+                    "Training goes on, but its curves may have gaps. Free some space, or fix the permissions."
                 )
 
 
@@ -147,29 +167,30 @@ def _result_tag(split: str, tag: str) -> str:
     return f"Results/{tag}" if split == "train" else f"Results/{split}_{tag}"
 
 
-def _flatten(settings: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
-    """With dotted names, and values that HParams can send to a browser."""
-    for key, value in settings.items():
-        name = _printable(f"{prefix}{key}")
-        if isinstance(value, dict):
-            yield from _flatten(value, f"{name}.")
-        elif isinstance(value, str):
-            yield name, _printable(value)
-        elif isinstance(value, int | float) and abs(value) < math.inf:
-            yield name, value
-        elif value is None:
-            yield name, "None"
-        else:
-            yield name, json.dumps(value)
+def _for_hparams(value: Any) -> Any:
+    """A value that HParams can send to a browser."""
+    if isinstance(value, str):
+        return _as_utf8(value)
+    if isinstance(value, int | float) and abs(value) < math.inf:
+        return value
+    return "None" if value is None else json.dumps(value)
 
 
-def _printable(text: str) -> str:
+def _as_utf8(text: str) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
 def _table(title: str, settings: dict[str, Any]) -> str:
-    rows = "".join(f"| {name} | `{value}` |\n" for name, value in settings.items())
-    return f"| setting | {_printable(title)} |\n|---|---|\n{rows}"
+    rows = "".join(f"| {_cell(name)} | {_cell(value, as_code=True)} |\n" for name, value in settings.items())
+    return f"| setting | {_cell(title)} |\n|---|---|\n{rows}"
+
+
+def _cell(value: Any, as_code: bool = False) -> str:
+    """On one line, and with nothing that Markdown or HTML would act on."""
+    text = "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in str(value))
+    if as_code and re.fullmatch(r"[^<>&|`\\]+", text):
+        return f"`{text}`"
+    return re.sub(r"[][<>&|`*\\]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", text)
 
 
 def _text(tag: str, text: str) -> Any:

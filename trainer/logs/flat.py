@@ -1,0 +1,11 @@
+"""Nested settings as a table has them."""
+
+from typing import Any
+
+
+def flatten(settings: dict[str, Any], prefix: str = "") -> dict[str, Any]:
+    """Example: `{"module": {"width": 8}}` gives `{"module.width": 8}`."""
+    flat: dict[str, Any] = {}
+    for name, value in settings.items():
+        flat |= flatten(value, f"{prefix}{name}.") if isinstance(value, dict) else {f"{prefix}{name}": value}
+    return flat
