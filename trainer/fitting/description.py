@@ -14,7 +14,7 @@ from trainer.backend.variables import unique
 from trainer.callback import Callback, Run
 from trainer.fitting.learner import Learner
 from trainer.logs.console import Console
-from trainer.logs.masking import masked
+from trainer.masking import masked
 from trainer.model import hyperparameters, optimizer_patterns
 from trainer.model.built import Built
 from trainer.model.optimizers import Member

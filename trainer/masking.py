@@ -1,0 +1,134 @@
+"""Finds secrets, by name or by form, so that no file, log or message holds one."""
+
+import re
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+MASK = "***"
+
+# Names are matched in lower case, with `_` between their words.
+_ALWAYS = re.compile(
+    r"pass_?(word|phrase)|passwd|(secret|credential|(api|access|private|auth)_?key)s?(_|$)|(^|_)(pwd?|creds)(_|$)"
+)
+_SERVICES = (
+    "api|access|auth|bearer|refresh|session|client|service|account|admin|master|app|bot|license|licence|signing|"
+    "encryption|ssh|db|database|smtp|aws|gcp|azure|s3|google|openai|anthropic|hf|hub|huggingface|github|gitlab|slack|"
+    "wandb|comet|neptune|mlflow|kaggle"
+)
+_IF_TEXT = re.compile(
+    rf"(^|_)({_SERVICES})_?(key|token|pass|pat)s?(_|$)|(token|auth|authorization|bearer|cookie|webhook(_url)?)$"
+)
+_UNLESS_A_WORD = re.compile(r"(^|_)(keys?|pass)$")  # `depth_key="depth"` names a column.
+_OF_THE_DATA = re.compile(
+    r"(^|_)(pad|padding|bos|eos|unk|unknown|oov|mask|cls|sep|start|end|stop|blank|special|label|target|input|output|"
+    r"image|audio|text|feature|column|id|sort|group|join|cache|metric|monitor|loss|weight|x|y)_?(token|key)s?$"
+)
+_WORD = re.compile(r"[A-Za-z]?[a-z_ ./-]{0,23}")
+_SPECIAL_TOKEN = re.compile(r"<[\w|/]{1,16}>|\[\w{1,16}\]|\W{0,2}")
+
+# In each, the secret follows the first group.
+_FORMS = re.compile(
+    r"(\b(?:sk-|sk_live_|hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|pypi-|AIza|eyJ|ya29\.))"
+    r"(?=[\w.-]{0,200}?[A-Z\d])(?=[\w.-]{0,200}?[A-Za-z\d]{12})[\w.-]{16,}"
+    r"|(\b(?:AKIA|ASIA))[A-Z\d]{16,}"
+    r"|(\b(?:[Bb]earer|Basic) )(?=[\w.~+/-]{0,200}?(?:[\d=]|\w[A-Z]))[\w.~+/=-]{6,}"
+    r"|(hooks\.slack\.com/services/|discord\.com/api/webhooks/)\S+"
+    r"|([?&](?i:key|sig|signature|x-amz-signature|x-goog-signature)=)[^&#\s'\"]+"
+    r"|(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)[\s\S]+"
+)
+_LOGIN = re.compile(
+    r"(?<!abfs)(?<!abfss)(?<!wasbs)://(?!git@)([^/:@\s]{0,512})(:(?!\d+/)[^\s@]{0,512}(?:@[^/\s@]*)*)?@"
+)
+_LABEL = re.compile(r"""(?<![\w.-])(?:(--[\w.-]{1,80}) +(?!-)|([\w.-]{1,80})["']? {0,9}([=:]) {0,9})""")
+_VALUE = re.compile(r"""(?:(?i:bearer|basic|token) +)?(?:"([^"]*)"|'([^']*)'|([^\s&;'"]+))""")
+
+
+def masked(value: Any, name: str = "") -> Any:
+    """JSON values with each secret replaced. Example: `masked({"api_key": "a1", "key_dim": 8})`"""
+    return _masked(value, name, _long_ones(secrets_in(value, name)))
+
+
+def masked_text(text: str, known: Iterable[str] = ()) -> str:
+    """Replaces the secrets that their form gives away, and those that are `known`."""
+    for secret in sorted(known, key=len, reverse=True):
+        text = re.sub(
+            rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])" if len(secret) < 8 else re.escape(secret), MASK, text
+        )
+    text = _FORMS.sub(lambda found: found[found.lastindex or 0] + MASK, text)
+    return _without_labelled(_LOGIN.sub(_without_login, text))
+
+
+def secrets_in(value: Any, name: str = "") -> Iterator[str]:
+    """The values that their names give away."""
+    for its_name, member in _members(value, name):
+        yield from secrets_in(member, "secret" if _is_secret(name, value) else its_name)
+    if isinstance(value, str | int | float) and _is_secret(name, value):
+        yield str(value)
+
+
+def holds_mask(text: str, name: str) -> bool:
+    """Whether `masked` could have put the stars there. Anywhere else they are text like any other."""
+    stand_in = "X0" * 16
+    return MASK in text and MASK in masked(text.replace(MASK, stand_in), name)
+
+
+def _masked(value: Any, name: str, known: set[str]) -> Any:
+    if _is_secret(name, value):
+        return MASK
+    members = [_masked(member, its_name, known) for its_name, member in _members(value, name)]
+    if isinstance(value, dict):
+        return dict(zip((masked_text(key) if isinstance(key, str) else key for key in value), members, strict=True))
+    if isinstance(value, list | tuple):
+        return members
+    return masked_text(value, known) if isinstance(value, str) else value
+
+
+def _long_ones(secrets: Iterable[str]) -> set[str]:
+    """Those that cannot be part of another setting by chance."""
+    return {secret for secret in secrets if len(secret) >= 8 and not _WORD.fullmatch(secret)}
+
+
+def _members(value: Any, name: str) -> Iterator[tuple[str, Any]]:
+    """Each with the name to judge it by: `keys={"openai": ...}` reads as `openai_keys`."""
+    if isinstance(value, dict):
+        for key, member in value.items():
+            yield (f"{key}_{name}" if _is_secret(f"{key}_{name}", member) else str(key)), member
+    elif isinstance(value, list | tuple):
+        for before, member in zip([None, *value], value, strict=False):
+            yield (before if isinstance(before, str) and re.fullmatch(r"--[\w.-]+", before) else name), member
+
+
+def _is_secret(name: str, value: Any) -> bool:
+    if value is None or isinstance(value, bool) or (isinstance(value, str) and not value):
+        return False
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", "_", name)
+    words = re.sub(r"[^a-z0-9]+", "_", spaced.lower()).rstrip("_0123456789")
+    if _ALWAYS.search(words):
+        return True
+    if not isinstance(value, str) or _OF_THE_DATA.search(words) or _SPECIAL_TOKEN.fullmatch(value):
+        return False
+    return bool(_IF_TEXT.search(words) or (_UNLESS_A_WORD.search(words) and not _WORD.fullmatch(value)))
+
+
+def _without_login(found: re.Match) -> str:
+    """A user's name stays, unless it is the key itself."""
+    user, password = found[1], found[2] or ""
+    if password in ("", ":", ":x-oauth-basic") or len(user) >= 20:
+        return f"://{MASK}@"
+    return f"://{user}:{MASK}@"
+
+
+def _without_labelled(text: str) -> str:
+    """Masks the value in `password=x`, `"token": "x"` and `--api-key x`."""
+    pieces, done = [], 0
+    for label in _LABEL.finditer(text):
+        name = label[1] or label[2]
+        value = _VALUE.match(text, label.end()) if label.start() >= done and _is_secret(name, "X0") else None
+        if value is None or name.lower() in ("key", "keys", "pass"):
+            continue
+        start, end = value.span(value.lastindex or 0)
+        is_prose = label[3] != "=" and value.lastindex == 3 and _WORD.fullmatch(value[3].rstrip(","))
+        if _is_secret(name, text[start:end]) and not (is_prose and (label[1] or "passw" not in name.lower())):
+            pieces += [text[done:start], MASK]
+            done = end
+    return "".join([*pieces, text[done:]])
