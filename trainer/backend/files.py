@@ -16,6 +16,11 @@ import tensorflow as tf
 
 gfile = tf.io.gfile
 PARTIAL = ".partial-"
+EVENTS = "events.out.tfevents.*.trainer"  # The event files that this package writes.
+
+
+class UnknownScheme(OSError):
+    pass
 
 
 def is_local(path: str) -> bool:
@@ -41,15 +46,23 @@ def writing(path: str, outcome: str = "") -> Iterator[None]:
     """Gives any failure to write one form."""
     try:
         yield
+    except UnknownScheme:
+        raise
     except (OSError, tf.errors.OpError) as error:
         raise OSError(
             f"Cannot write to {path}: {getattr(error, 'message', error)}. {outcome}"
-            "Free some space, mend the permissions, or choose another run_dir."
+            "Free some space, fix the permissions, or choose another run_dir."
         ) from error
 
 
 @contextlib.contextmanager
 def _as_os_errors(path: str) -> Iterator[None]:
+    scheme = path.partition("://")[0]
+    if not is_local(path) and scheme not in tf.io.gfile.get_registered_schemes():
+        raise UnknownScheme(
+            f"This TensorFlow has no file system for the scheme {scheme}://. Use a local or a mounted folder, or a "
+            "gs:// address, or first import a plugin that adds the scheme, such as tensorflow_io."
+        )
     try:
         yield
     except (NotADirectoryError, tf.errors.NotFoundError) as error:
@@ -66,6 +79,9 @@ def size(path: str) -> int:
 
 
 def exists(path: str) -> bool:
+    """A link counts, also where it leads nowhere."""
+    if is_local(path) and os.path.islink(path):
+        return True
     try:
         size(path)
     except FileNotFoundError:
@@ -139,23 +155,55 @@ def copy(source: str, target: str) -> None:
 
 @contextlib.contextmanager
 def replacing(path: str) -> Iterator[str]:
-    """Yields a local scratch path with the same extension. If all goes well, that file then appears whole at `path`."""
-    folder, name = os.path.split(absolute(path))
+    """Yields a local scratch path with the same extension. The file or folder made there then appears at `path`.
+
+    A file appears whole. So does a local folder, unless the one at `path` has files that the new one lacks: those
+    stay, and the new files arrive one by one.
+    """
+    folder, name = os.path.split(os.path.realpath(path) if os.path.isdir(path) else absolute(path).rstrip("/"))
     make_folder(folder)
     if not is_local(path):
         with tempfile.TemporaryDirectory() as scratch_folder:
             scratch = os.path.join(scratch_folder, name)
             yield scratch
-            copy(scratch, path)  # An object in a bucket appears whole.
+            for file in _files_under(scratch):
+                target = os.path.join(folder, name) + file
+                if file:
+                    make_folder(os.path.dirname(target))
+                copy(scratch + file, target)  # An object in a bucket appears whole.
         return
     scratch = os.path.join(folder, PARTIAL + name)
+    remove(scratch)
     try:
         yield scratch
-        sync(scratch)
-        os.replace(scratch, os.path.join(folder, name))
+        for file in _files_under(scratch):
+            sync(scratch + file)
+        (_put_folder if os.path.isdir(scratch) else os.replace)(scratch, os.path.join(folder, name))
         sync(folder)
     finally:
         remove(scratch)
+
+
+def _files_under(path: str) -> Iterator[str]:
+    """What to append to a local path to reach each file in it. For a file that is ""."""
+    if not _is_folder(path):
+        yield ""
+        return
+    for name in entries(path):
+        yield from (os.sep + name + rest for rest in _files_under(os.path.join(path, name)))
+
+
+def _put_folder(new: str, target: str) -> None:
+    old = f"{new}.old"
+    remove(old)
+    if not exists(target) or all(file and exists(new + file) for file in _files_under(target)):
+        with contextlib.suppress(OSError):  # A mounted bucket cannot rename a folder.
+            if exists(target):
+                os.rename(target, old)
+            os.rename(new, target)
+    if exists(new):
+        move(new, target)
+    remove(old)
 
 
 def write(path: str, text: str) -> None:
@@ -181,6 +229,8 @@ def _is_folder(path: str) -> bool:
 
 def remove(path: str) -> None:
     """Removes a file or a folder, if there is one."""
+    if is_local(path) and not os.path.lexists(path):  # On a read-only disk the attempt would fail.
+        return
     with contextlib.suppress(FileNotFoundError), _as_os_errors(path):
         if _is_folder(path):
             remover = shutil.rmtree if is_local(path) else gfile.rmtree
@@ -198,6 +248,6 @@ def move(source: str, target: str) -> None:
         remove(source)
         return
     make_folder(os.path.dirname(target))
-    rename = os.rename if is_local(source) else gfile.rename
+    rename = os.replace if is_local(source) else gfile.rename
     with _as_os_errors(source):
         rename(source, target)

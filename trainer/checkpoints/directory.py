@@ -1,19 +1,20 @@
-"""A run's directory: its name, its lock, and the small files that describe the run."""
+"""A run's directory: its name, and the one way in which a run writes a file there."""
 
 import contextlib
+import functools
 import itertools
 import json
 import os
-import sys
-from collections.abc import Iterator
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any, Self
 
 from trainer.backend import files
-from trainer.checkpoints import earlier
+from trainer.backend.lock import locked
+from trainer.checkpoints.earlier import SETTINGS, Outputs, is_description, name_within
+from trainer.masking import masked
 from trainer.messages import warn
 
-_RECORD = "run.json"
-_SETTINGS = "settings.json"
 _UNSAVED = ".no-checkpoint-yet"  # Tells a run that was killed early from one whose checkpoints were deleted.
 
 
@@ -37,19 +38,24 @@ def remove_if_empty(path: str) -> None:
 
 
 def stored_seed(path: str) -> int | None:
-    seed = _read_record(path).get("seed")
-    return seed if isinstance(seed, int) else None
+    return Outputs.read(path).seed
+
+
+def own_file(path: str, name: str) -> str:
+    """Where the run in `path` keeps a file. That is under another name if the user had one of this name."""
+    return os.path.join(path, Outputs.read(path).find(name) or name)
 
 
 def read_settings(path: str) -> dict[str, Any]:
-    file = os.path.join(path, _SETTINGS)
+    file = own_file(path, SETTINGS)
     try:
-        return json.loads(files.read(file))
+        settings = json.loads(files.read(file))
     except FileNotFoundError:
         return {}
     except ValueError as error:
         warn(f"{file} is not valid JSON ({error}), so the run's settings are unknown.")
         return {}
+    return masked(settings) if isinstance(settings, dict) else {}
 
 
 def mark_saved(path: str) -> None:
@@ -65,15 +71,6 @@ def check_identity(path: str, identity: tuple[int, int] | None) -> None:
         )
 
 
-def _read_record(path: str) -> dict[str, Any]:
-    """Empty also for a damaged file: every checkpoint has the seed too, and before the first nothing is lost."""
-    try:
-        record = json.loads(files.read(os.path.join(path, _RECORD)))
-    except (FileNotFoundError, ValueError):
-        return {}
-    return record if isinstance(record, dict) else {}
-
-
 class RunDirectory:
     """A context in which the directory is this run's alone. Only the chief writes to it."""
 
@@ -83,13 +80,13 @@ class RunDirectory:
         self._is_chief = is_chief
         self._lock = contextlib.ExitStack()
         self._identity: tuple[int, int] | None = None
-        self._record: dict[str, Any] = {}
+        self._has_begun = False  # It stays so where the run is already finished.
 
     def __enter__(self) -> Self:
         if self._is_chief:
             with files.writing(self._given_path):
                 files.make_folder(self.path)
-            self._lock.enter_context(_locked(self.path))
+            self._lock.enter_context(locked(self.path))
             self._identity = files.identity(self.path)
         return self
 
@@ -101,44 +98,69 @@ class RunDirectory:
         if not self._is_chief:
             return
         self.check_still_ours()
-        before = _read_record(self.path)
-        outputs = before.get("outputs", [])
-        marker = os.path.join(self.path, _UNSAVED)
+        outputs, marker = self._outputs, os.path.join(self.path, _UNSAVED)
         killed_early = files.exists(marker)
-        starts_again = killed_early and saves and before.get("seed") == seed
+        starts_again = killed_early and saves and outputs.seed == seed
 
         aside = None
         with files.writing(self._given_path):
-            if before and not resumed and not starts_again:
-                aside = earlier.set_aside(self.path, outputs)
-                outputs = []
+            if not resumed and not starts_again:
+                settings = read_settings(self.path) if outputs.find(SETTINGS) else {}
+                aside = outputs.set_aside(settings.get("trainer", {}).get("validate_on", []))
             if saves and not resumed:
                 files.touch(marker)
             else:
                 files.remove(marker)
-        self._record = {"seed": seed, "outputs": outputs}
-        self._write(_RECORD, self._record)
+            outputs.seed = seed
+            outputs.save()
+        self._has_begun = True
         if aside and not killed_early:
             warn(
                 f"{self._given_path} holds the curves or files of a run with no checkpoints, so this run starts anew. "
                 f"They are now in {aside}."
             )
 
-    def write_settings(self, settings: dict[str, Any]) -> None:
-        if self._is_chief:
-            self._write(_SETTINGS, settings)
+    def path_of(self, name: str) -> str:
+        """Where `write` has put a file, or else the plain path."""
+        inside = name_within(self.path, name)
+        outputs = self._outputs if self._is_chief else Outputs.read(self.path)
+        return self._joined((inside and outputs.find(inside)) or name)
 
-    def note_output(self, path: str) -> None:
-        """Records a file or folder that the run is about to write, so that a later run here will set it aside."""
-        self.check_still_ours()
-        inside = os.path.join(self.path, "")
-        path = files.absolute(os.path.join(self.path, path))
-        if not self._record or not path.startswith(inside):
+    def write(self, name: str, write: Callable[[str], object]) -> None:
+        """Has `write` make a file or a folder at a scratch path, and puts that in place.
+
+        In the directory it replaces only what the run wrote. A path that leads out of it is taken as it is given.
+        """
+        if not self._is_chief:
             return
-        name = path.removeprefix(inside)
-        if name not in self._record["outputs"]:
-            self._record["outputs"].append(name)
-            self._write(_RECORD, self._record)
+        self.check_still_ours()
+        inside = name_within(self.path, name)
+        if inside is None:
+            with files.replacing(self._joined(name)) as scratch:
+                write(scratch)
+            return
+        own = self._outputs.find(inside)
+        if not self._has_begun and not self._is_writable():
+            if own is None and not _is_read_by_us(inside):
+                warn(f"{self._given_path} is read-only, so {name} is not written. Give a path outside it.")
+            return
+        place = self._outputs.place_for(inside)
+        if place not in (inside, own) and not _is_read_by_us(inside):
+            taken, free = (os.path.join(self._given_path, each) for each in (inside, place))
+            warn(f"{taken} was not written by this run, so it stays as it is. The run writes {free} instead.")
+        with files.replacing(self._joined(place)) as scratch:
+            write(scratch)
+            self._outputs.add(place, scratch)
+
+    def write_settings(self, settings: dict[str, Any]) -> None:
+        self.check_still_ours()
+        with files.writing(self._given_path):
+            self.write(SETTINGS, lambda path: Path(path).write_text(json.dumps(settings, indent=2) + "\n"))
+
+    def note_output(self, name: str) -> None:
+        inside = name_within(self.path, name)
+        if inside and not is_description(inside):
+            self._outputs.add(inside, "")
 
     def mark_finished(self) -> None:
         if self._is_chief:
@@ -148,30 +170,23 @@ class RunDirectory:
     def check_still_ours(self) -> None:
         check_identity(self.path, self._identity)
 
-    def _write(self, name: str, content: dict[str, Any]) -> None:
-        self.check_still_ours()
-        with files.writing(self._given_path):
-            files.write(os.path.join(self.path, name), json.dumps(content, indent=2) + "\n")
+    @functools.cached_property
+    def _outputs(self) -> Outputs:
+        return Outputs.read(self.path)
 
+    def _joined(self, name: str) -> str:
+        return os.path.join(self.path, name) if files.is_local(name) else name
 
-@contextlib.contextmanager
-def _locked(path: str) -> Iterator[None]:
-    """The system drops the lock when its process dies. While the folder is open, no new one can get its identity."""
-    if not files.is_local(path) or sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
+    def _is_writable(self) -> bool:
+        probe = os.path.join(self.path, f"{files.PARTIAL}probe")
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            raise RuntimeError(f"Another fit is running in {path}. Wait for it, or use another run_dir.") from None
+            files.touch(probe)
         except OSError:
-            pass  # Some network file systems have no locks.
-        yield
-    finally:
-        with contextlib.suppress(OSError):
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # A forked reader of data may hold the descriptor too.
-        os.close(descriptor)
+            return False
+        files.remove(probe)
+        return True
+
+
+def _is_read_by_us(name: str) -> bool:
+    """The package finds these under any name, so the user need not be told."""
+    return is_description(name) or name in ("history.json", "mlflow.json")
