@@ -205,7 +205,7 @@ def test_a_weight_for_each_row_weighs_all_its_steps():
 
 @pytest.mark.parametrize("y", [[2, 0, 1], [[2.0], [0.0], [1.0]], np.eye(3)[[2, 0, 1]]], ids=["ids", "column", "hot"])
 def test_class_weights(y):
-    assert class_weights.of_rows({0: 0.5, 2: 4.0}, tf.constant(y), None).numpy().tolist() == [4, 0.5, 1]
+    assert class_weights.of_labels({0: 0.5, 2: 4.0}, tf.constant(y), None, None).numpy().tolist() == [4, 0.5, 1]
 
 
 def test_only_the_names_that_keras_made_up_are_numbered_anew():
@@ -217,13 +217,7 @@ def test_only_the_names_that_keras_made_up_are_numbered_anew():
 
 
 def test_what_is_refused():
-    class Stepping(keras.Sequential):
-        def train_step(self, data):
-            return {}
-
     data = (X, LABELS)
-    with pytest.raises(TypeError, match=r"its own train_step.*update="):
-        Module.from_keras(Stepping(), data)
     with pytest.raises(ValueError, match=r"Call model\.compile"):
         Module.from_keras(keras.Sequential(), data)
     with pytest.raises(TypeError, match="a function that returns one"):

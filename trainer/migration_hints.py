@@ -19,10 +19,14 @@ _OTHERS_NAMES = {
     "compile": "jit_compile run_eagerly",
     "devices": "gpus tpu_cores num_devices",
 }
-_IN_THE_MODULE = {
+_ELSEWHERE = {
     "Return it from Module.data(split).": "x y train_dataloaders val_dataloaders",
     "Return it from Module.loss.": "loss metrics",
     "Return Weighted(losses, weights) from Module.loss.": "class_weight sample_weight",
+    "Call Trainer.check(module), or give max_steps=1 and validation_steps=1.": "fast_dev_run",
+    "Validation is traced before the first step anyway, and Trainer.check(module) does more.": "num_sanity_val_steps",
+    "Here that is min_rate, an argument of callbacks.ReduceOnPlateau.": "min_lr",
+    "The Trainer chooses how many steps run in one call, so leave it out.": "steps_per_execution iterations_per_loop",
 }
 _KERAS_CALLBACKS = {
     "EarlyStopping": "callbacks.EarlyStopping",
@@ -43,7 +47,7 @@ def hint_for_argument(name: str, known: list[str]) -> str:
             return f"Here that is {ours}, an argument of Trainer."
     if name in ("validation_data", "validation_split", "validation_batch_size"):
         return 'Return the validation data from Module.data("val").'
-    for hint, theirs in _IN_THE_MODULE.items():
+    for hint, theirs in _ELSEWHERE.items():
         if name in theirs.split():
             return hint
     return suggest(name, known)

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from trainer.from_keras.compiled_model import CompiledModel
+
 
 class Module:
     """A model, its loss and its data. A subclass needs no `super().__init__()`.
@@ -25,18 +27,17 @@ class Module:
 
     @staticmethod
     def from_keras(
-        model: Any, train: Any, val: Any = None, class_weight: Mapping[Any, float] | None = None
+        model: Any, train: Any, val: Any = None, class_weight: Mapping[Any, float] | None = None, test: Any = None
     ) -> "Module":
         """A module that trains as `model.fit` does, with the losses, metrics and optimizer of `compile`.
 
-        `model` is a compiled model, or a function that returns one, which replicas need. `train` and `val` are
-        `(x, y)` or `(x, y, sample_weight)` in any form that `data` may return, or functions that return that.
+        `model` is a compiled model, or a function that returns one, which the Trainer calls on its devices. `train`,
+        `val` and `test` are `(x, y)` or `(x, y, sample_weight)` in any form that `data` may return, or functions that
+        return that.
 
         Example: `Trainer(max_epochs=5).fit(Module.from_keras(model, (x, y), val=(x_val, y_val)))`
         """
-        from trainer.from_keras.module import KerasModule  # It is a subclass of this one.
-
-        return KerasModule(model, train, val, class_weight)
+        return KerasModule(model, {"train": train, "val": val, "test": test}, class_weight)
 
     def build(self) -> Any:
         """Returns a `keras.Model`, or a dict of them. Called once, on the chosen devices, after seeding."""
@@ -56,3 +57,7 @@ class Module:
         raise NotImplementedError(
             f"{type(self).__name__} has no data(self, split) method. Add one that returns arrays or a dataset."
         )
+
+
+class KerasModule(CompiledModel, Module):
+    """What `Module.from_keras` returns."""

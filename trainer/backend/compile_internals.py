@@ -1,7 +1,8 @@
-"""The private names behind `keras.Model.compile`, which has no public way to read what it was given."""
+"""The private names behind `keras.Model.compile` and `fit`, which have no public way to read what they were given."""
 
+import contextlib
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 import keras
@@ -10,6 +11,11 @@ from keras.src.backend.common import global_state
 from keras.src.losses import loss as keras_loss
 from keras.src.trainers.compile_utils import CompileLoss
 from keras.src.utils import naming
+
+from trainer.backend import patching
+
+# What an optimizer keeps when it adopts another's state. Its tracker appends to its own list of variables.
+_KEPT_ATTRIBUTES = ("name", "loss_scale_factor", "_learning_rate", "_variables", "_tracker", "_distribution_strategy")
 
 
 class Output(NamedTuple):
@@ -96,3 +102,72 @@ def automatic_name(named: Any) -> tuple[str, int] | None:
     number = int(match[1] or 0)
     made_so_far = global_state.get_global_attribute("object_name_uids", {}).get(stem, 0)
     return (stem, number) if number < made_so_far else None
+
+
+def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
+    """The one in whose scope it was made. `distribute_strategy` gives the present one where there was none."""
+    return model._distribute_strategy
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where `BackupAndRestore` has told `fit` to go on from. Reading it clears it."""
+    epoch, model._initial_epoch = model._initial_epoch, None
+    return epoch
+
+
+def direction(metric: keras.Metric) -> str | None:
+    """Which way is better, "up" or "down", if the metric says."""
+    return getattr(metric, "_direction", None)
+
+
+def is_for_other_weights(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> bool:
+    """Whether it was built for another model altogether, as one that several trials are compiled with is."""
+    known = set(map(id, optimizer._trainable_variables))
+    return bool(known) and known.isdisjoint(map(id, weights))
+
+
+def matching_state(source: keras.Optimizer, target: keras.Optimizer) -> Iterator[tuple[Any, Any]]:
+    """Pairs of variables with the same role in two optimizers of one class, but for the learning rate."""
+    before, now = source._trainable_variables, target._trainable_variables
+    if is_for_other_weights(source, now):
+        return
+    sources, targets = _state(source), _state(target)
+    if list(map(id, before)) == list(map(id, now)) and len(sources) == len(targets):
+        yield from zip(sources, targets, strict=True)
+        return
+    for name, ours in vars(target).items():
+        theirs = vars(source).get(name)
+        if name in ("_learning_rate", "_variables", "_trainable_variables"):
+            continue
+        if isinstance(ours, keras.Variable) and isinstance(theirs, keras.Variable):
+            yield theirs, ours
+        elif isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(now):  # A slot for each weight.
+            slots = dict(zip(map(id, before), theirs, strict=False))
+            pairs = ((slots.get(id(weight)), slot) for weight, slot in zip(now, ours, strict=True))
+            yield from (pair for pair in pairs if all(isinstance(each, keras.Variable) for each in pair))
+
+
+def adopt_state(optimizer: keras.Optimizer, clone: keras.Optimizer) -> None:
+    """Has the optimizer hold the clone's count and slots, in the order in which Keras saves them."""
+    count, *slots = _state(clone)
+    rate = [optimizer._learning_rate] if isinstance(optimizer._learning_rate, keras.Variable) else []
+    optimizer._variables[:] = [count, *rate, *slots]
+    for name, value in vars(clone).items():
+        if name not in _KEPT_ATTRIBUTES and not callable(value):
+            vars(optimizer)[name] = value
+
+
+def _state(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    return [variable for variable in optimizer._variables if variable is not optimizer._learning_rate]
+
+
+def build_wrapper(wrapper: keras.Optimizer, weights: list[keras.Variable]) -> None:
+    """Builds a `LossScaleOptimizer` or `MultiOptimizer` around members that already have their state."""
+    inner = getattr(wrapper, "inner_optimizer", wrapper)
+    members = getattr(inner, "optimizers", [inner])
+    with contextlib.ExitStack() as stack, wrapper._distribution_strategy.scope():
+        for member in members:
+            if member.built:
+                stack.enter_context(patching.replaced(member, "build", lambda variables: None))
+        if not wrapper.built:
+            wrapper.build(weights)

@@ -24,23 +24,23 @@ def checked(class_weight: Any) -> dict[int, float] | None:
     return {label: float(weight) for label, weight in weights.items()}
 
 
-def of_rows(class_weight: dict[int, float], y: Any, sample_weight: Any) -> tf.Tensor:
-    """A class that is not named weighs 1."""
+def of_labels(class_weight: dict[int, float], y: Any, output: Any, sample_weight: Any) -> tf.Tensor:
+    """A class that is not named weighs 1. `output` is the model's, or None where that is not known."""
     if sample_weight is not None:
         raise ValueError("The data has sample weights, and class_weight is given too. Multiply them into one.")
     if y is None or tf.nest.is_nested(y):
         raise ValueError("class_weight needs one array of targets. For several, give data of (x, y, sample_weight).")
     named = tf.constant(list(class_weight), tf.int32)
     weights = tf.constant(list(class_weight.values()), keras.config.floatx())
-    matches = _labels(y)[..., None] == named
+    matches = _labels(y, output)[..., None] == named
     of_named = tf.reduce_sum(tf.cast(matches, weights.dtype) * weights, -1)
     return tf.where(tf.reduce_any(matches, -1), of_named, tf.ones_like(of_named))
 
 
-def _labels(y: tf.Tensor) -> tf.Tensor:
+def _labels(y: tf.Tensor, output: Any) -> tf.Tensor:
+    """Targets with fewer axes than the output are labels already, as those of each frame or pixel are."""
     y = tf.cast(y, tf.float32)
-    if y.shape.rank > 1 and y.shape[-1] != 1:
-        return tf.argmax(y, -1, tf.int32)
-    if y.shape.rank > 1:
-        y = tf.squeeze(y, -1)
-    return tf.cast(tf.round(y), tf.int32)
+    output_rank = len(getattr(keras.tree.flatten(output)[0], "shape", ()))
+    if y.shape.rank <= 1 or y.shape.rank < output_rank:
+        return tf.cast(tf.round(y), tf.int32)
+    return tf.where(tf.shape(y)[-1] > 1, tf.argmax(y, -1, tf.int32), tf.cast(tf.round(y[..., 0]), tf.int32))

@@ -8,6 +8,8 @@ import keras
 from trainer.backend import compile_internals, internals
 from trainer.backend.variables import unique
 
+_TRAINERS_OWN = ("step", "learning_rate", "gradient_norm")
+
 
 class Names:
     """The names that a model would have as the first of its process. A resumed run must report the same ones."""
@@ -21,6 +23,7 @@ class Names:
                 stem, number = automatic
                 numbers[stem].add(number)
         self._renamed = {}
+        self._originals: dict[str, str] = {}
         for stem, used in numbers.items():
             for place, number in enumerate(sorted(used)):
                 if place != number:
@@ -28,7 +31,15 @@ class Names:
 
     def steady(self, name: str) -> str:
         """`name` may join several, as "dense_7_auc_2" does."""
-        if not self._renamed:
-            return name
-        any_of_them = "|".join(sorted(self._renamed, key=len, reverse=True))
-        return re.sub(rf"(?<![^_/])({any_of_them})(?![^_/])", lambda match: self._renamed[match[0]], name)
+        steady = name
+        if self._renamed:
+            any_of_them = "|".join(sorted(self._renamed, key=len, reverse=True))
+            steady = re.sub(rf"(?<![^_/])({any_of_them})(?![^_/])", lambda match: self._renamed[match[0]], name)
+        if steady.startswith("val_") or steady in _TRAINERS_OWN:
+            steady = f"model/{steady}"
+        self._originals[steady] = name
+        return steady
+
+    def original(self, steady: str) -> str:
+        """Keras's name in this process, for one that `steady` has returned. Any other stays as it is."""
+        return self._originals.get(steady, steady)

@@ -7,10 +7,10 @@ import attrs
 import keras
 import tensorflow as tf
 
-from trainer.backend import compile_internals, internals, variables
+from trainer import traits
+from trainer.backend import internals, variables
 from trainer.backend.devices import Hardware
 from trainer.backend.variables import raw, unique
-from trainer.from_keras.module import KerasModule
 from trainer.model import hyperparameters, inventory, trainable
 from trainer.module import Module
 from trainer.scheduled import Scheduled
@@ -37,6 +37,8 @@ class Past:
     """The column labels of each DataFrame that it was trained on."""
     predictions: int = 0
     """The calls of `predict` so far, each of which draws other random numbers."""
+    chosen_checkpoint: str | None = None
+    """The checkpoint that `restore` was asked for by name or step, until the module trains again."""
 
 
 @attrs.define(eq=False)
@@ -58,6 +60,10 @@ class Built:
         return Past, attrs.astuple(self.past, recurse=False)
 
     @property
+    def traits(self) -> traits.Traits:
+        return traits.of(self.module)
+
+    @property
     def models(self) -> dict[str, keras.Model]:
         """The models by key. A lone model has the key ""."""
         model = self.module.model
@@ -74,8 +80,8 @@ class Built:
     @property
     def metrics(self) -> dict[str, keras.Metric]:
         """The module's own, and those that layers keep, each under the name of its attribute."""
-        if isinstance(self.module, KerasModule):
-            return {"": self.module.metrics}
+        if (own := self.traits.own_metrics) is not None:
+            return own
         found = inventory.members(self.module, keras.Metric)
         for name, metric in inventory.metrics_of_layers(self.layers, found.values()).items():
             found[f"model/{name}" if name in found else name] = metric
@@ -84,7 +90,7 @@ class Built:
     @property
     def loss_has_penalties(self) -> bool:
         """Whether `model.losses` are in what `loss` returns, and must not be added to it."""
-        return isinstance(self.module, KerasModule) and self.module.loss_has_penalties
+        return self.traits.loss_has_penalties
 
     @property
     def scheduled(self) -> dict[str, Scheduled]:
@@ -98,10 +104,10 @@ class Built:
         weights = self.weights
         seen = {id(weight) for weight in weights} | {id(raw(weight)) for weight in weights}
         groups = {"weights": weights, "global_seeds": [self.seeds.state]}
-        if isinstance(self.module, KerasModule):  # These come at the first batch, and would move the layers' state.
-            holders = compile_internals.compiled_holders(self.module.model)
+        for group, holders in self.traits.variable_groups().items():  # First, so that they shift no layer's names.
+            members = [getattr(holder, "variables", holder) for holder in holders]
+            groups[group] = list(inventory.variables_under(members, seen))
             seen |= set(map(id, holders))
-            groups["metrics"] = list(inventory.variables_under([holder.variables for holder in holders], seen))
         groups["layer_state"] = list(inventory.variables_under(list(self.models.values()), seen))
         for name, value in inventory.attributes(self.module).items():
             groups[f"attributes/{name}"] = list(inventory.variables_under(value, seen))
@@ -132,6 +138,8 @@ def of(module: Module) -> Built | None:
     """None for a module that has not been built. A shallow copy of a built one has not."""
     if not isinstance(module, Module):
         hint = f"Make one: {module.__name__}()." if isinstance(module, type) else "Subclass it, with build and loss."
+        if isinstance(module, keras.Model):
+            hint = "For a compiled model, call fit_keras(model, x, y, ...), or pass Module.from_keras(model, (x, y))."
         raise TypeError(f"Expected an instance of trainer.Module; got {module!r}. {hint}")
     record = vars(module).get(inventory.RECORD)
     return record if isinstance(record, Built) and record.module is module else None

@@ -1,0 +1,227 @@
+"""The `build`, `loss` and `data` of a compiled Keras model, and its traits."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer.backend import compile_internals, internals
+from trainer.from_keras import batches, class_weights, losses
+from trainer.from_keras.metrics import ModelMetrics, StepLogs
+from trainer.from_keras.names import Names
+from trainer.traits import Traits
+
+_PREPROCESSED = "preprocessed_batch"
+
+
+class CompiledModel(Traits):
+    model: Any
+
+    def __init__(
+        self,
+        model: Any,
+        splits: dict[str, Any],
+        class_weight: Mapping[Any, float] | None,
+        batch_sizes: dict[str, int | None] | None = None,
+        uses_train_step: bool = False,
+    ) -> None:
+        """`uses_train_step` runs the model's `train_step` even if that is Keras's stock one."""
+        if isinstance(model, keras.Model):
+            _check_compiled(model)
+        elif isinstance(model, keras.Layer) or not callable(model):
+            raise TypeError(f"from_keras takes a compiled keras.Model, or a function that returns one; got {model!r}.")
+        if splits["train"] is None:
+            raise TypeError("from_keras needs training data, such as (x, y) or a dataset; got None.")
+        self._source, self._splits = model, splits
+        self._batch_sizes, self._uses_train_step = batch_sizes or {}, uses_train_step
+        self.class_weight = class_weights.checked(class_weight)
+
+    def build(self) -> keras.Model:
+        model = self._model()
+        self.names = Names(model)
+        self.metrics = ModelMetrics(model, self.names, reports_losses=overrides(model, "compute_loss"))
+        self.step_logs: dict[bool, StepLogs] = {}
+        """By `training`, for each pass that runs the model's own method."""
+        if self._uses_train_step or overrides(model, "train_step"):
+            self.step_logs[True] = StepLogs(model, self.names)
+        if self.step_logs or overrides(model, "test_step"):
+            self.step_logs[False] = StepLogs(model, self.names)
+        # Checkpoints of earlier releases lack both. Their schedule went on, and their order did not.
+        self._steps_before = tf.Variable(_steps_taken(model), dtype=tf.int64, trainable=False)
+        self._order_offset = tf.Variable(0, dtype=tf.int64, trainable=False)
+        return model
+
+    def loss(self, batch: Any, training: bool) -> Any:
+        batch = self._prepared(batch)
+        if training in self.step_logs:
+            return self._own_step(batch, training)
+        x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+        y_pred = self.model(x, training=training)
+        sample_weight = batches.by_output(sample_weight, self.model, y_pred)
+        if training and self.class_weight:
+            sample_weight = class_weights.of_labels(self.class_weight, y, y_pred, sample_weight)
+        if self.loss_has_penalties:
+            values = {"loss": compile_internals.own_loss(self.model, x, y, y_pred, sample_weight, training)}
+        else:
+            values = self._compiled_losses(y, y_pred, sample_weight)
+        if self.metrics.reported() or overrides(self.model, "compute_metrics"):
+            self.metrics.update_state(x, y, y_pred, sample_weight)
+        return values
+
+    def data(self, split: str) -> Any:
+        data = self._splits.get(split)
+        if callable(data) and not hasattr(data, "__getitem__"):
+            data = data()
+        if isinstance(data, tuple):
+            return batches.as_fit_reads(data)
+        if isinstance(data, tf.data.Dataset) and self.has_preprocessor:
+            # In the pipeline it runs ahead of the step, which then holds no text and can be compiled.
+            return data.map(lambda *batch: {_PREPROCESSED: self._preprocessed(batch)})
+        return data
+
+    @property
+    def strategy(self) -> Any:
+        return compile_internals.strategy_of(self._source) if isinstance(self._source, keras.Model) else None
+
+    @property
+    def runs_eagerly(self) -> bool:
+        return bool(self.model.run_eagerly)
+
+    @property
+    def loss_has_penalties(self) -> bool:
+        """A model's own `compute_loss` decides what becomes of `model.losses`."""
+        return overrides(self.model, "compute_loss")
+
+    @property
+    def takes_own_steps(self) -> bool:
+        return True in self.step_logs
+
+    @property
+    def own_optimizer(self) -> Any:
+        return self.model.optimizer
+
+    @property
+    def steps_before(self) -> Any:
+        return self._steps_before
+
+    @property
+    def order_offset(self) -> int:
+        return int(self._order_offset.numpy())
+
+    @property
+    def own_metrics(self) -> dict[str, Any]:
+        own = {"train_step" if training else "test_step": logs for training, logs in self.step_logs.items()}
+        return {"": self.metrics} | own
+
+    @property
+    def predict_call(self) -> Callable[[Any], Any] | None:
+        if self.has_preprocessor or overrides(self.model, "predict_step"):
+            return lambda batch: self.model.predict_step(self._prepared(batch))
+        return None
+
+    call_on_raw_inputs = predict_call
+
+    def batch_size_of(self, split: str) -> int | None:
+        return self._batch_sizes.get(split)
+
+    def variable_groups(self) -> dict[str, list[Any]]:
+        return {
+            "metrics": compile_internals.compiled_holders(self.model),
+            "step_logs": self.step_logs[True].last_values if self.takes_own_steps else [],
+            "steps_before": [self._steps_before, self._order_offset],
+        }
+
+    def begin_run(self, resumes: bool) -> None:
+        self.model.train_function = None  # A trace by an earlier `model.fit` would keep the optimizer's old variables.
+        if not resumes:
+            self._steps_before.assign(_steps_taken(self.model))
+            self._order_offset.assign(_steps_taken(self.model))
+
+    def end_run(self, history: Any) -> None:
+        self.model.history = history
+
+    @property
+    def has_preprocessor(self) -> bool:
+        """As the tasks of keras-hub have, whose `fit` and `predict` take raw text or images."""
+        return hasattr(self.model, "preprocess_samples") and getattr(self.model, "preprocessor", None) is not None
+
+    def _model(self) -> keras.Model:
+        if not isinstance(self._source, keras.Model):
+            model = self._source()
+            if not isinstance(model, keras.Model):
+                raise TypeError(f"The function given to from_keras must return a keras.Model; it returned {model!r}.")
+            _check_compiled(model)
+            return model
+        if (tf.distribute.get_strategy() if tf.distribute.has_strategy() else None) is not self.strategy:
+            raise ValueError(
+                "This model's variables are already made, so the Trainer cannot move them to its devices. Make and "
+                "compile it in the scope of a strategy, and leave out devices. Or give from_keras a function that "
+                "makes and compiles the model, or loads it, with no scope: Module.from_keras(make_model, ...). "
+                "Or train on one device, with devices=1."
+            )
+        return self._source
+
+    def _own_step(self, batch: Any, training: bool) -> dict[str, Any]:
+        if training and self.class_weight:
+            x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
+            outputs = getattr(self.model, "outputs", None) or [None]
+            batch = x, y, class_weights.of_labels(self.class_weight, y, outputs[0], sample_weight)
+        step = self.model.train_step if training else self.model.test_step
+        self.step_logs[training].update_state(step(batch))
+        return {}
+
+    def _compiled_losses(self, y: Any, y_pred: Any, sample_weight: Any) -> dict[str, Any]:
+        compiled = compile_internals.compiled_loss(self.model)
+        if compiled is None:
+            if not self.model.losses:
+                raise ValueError("No loss to compute. Give compile() a loss, or call add_loss in a layer.")
+            return {"loss": 0.0}  # The Trainer adds the terms of `add_loss`.
+        if y is None:
+            raise ValueError("The model's loss needs targets. Give data of the form (x, y).")
+        values = losses.values(compile_internals.outputs(compiled, y, y_pred, sample_weight))
+        return {self.names.steady(name): value for name, value in values.items()}
+
+    def _prepared(self, batch: Any) -> Any:
+        if isinstance(batch, dict) and _PREPROCESSED in batch:
+            return batch[_PREPROCESSED]
+        batch = batches.with_nones(batch)
+        return self._preprocessed(batch) if self.has_preprocessor else batch
+
+    def _preprocessed(self, batch: Any) -> Any:
+        return self.model.preprocess_samples(*keras.utils.unpack_x_y_sample_weight(batch))
+
+
+def overrides(model: keras.Model, method: str) -> bool:
+    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
+    """Every optimizer that the model or a layer under it holds, named for its attribute."""
+    found: dict[int, tuple[str, keras.Optimizer]] = {}
+    for index, layer in enumerate(internals.all_layers(model)):
+        for attribute, value in vars(layer).items():
+            members = keras.tree.flatten_with_path(value) if _may_hold_optimizers(value) else [((), value)]
+            for path, member in members:
+                if isinstance(member, keras.Optimizer):
+                    name = "_".join(map(str, [attribute.lstrip("_"), *path, *([index] if index else [])]))
+                    found.setdefault(id(member), (name, member))
+    return dict(found.values())
+
+
+def _may_hold_optimizers(value: Any) -> bool:
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return any(isinstance(member, keras.Optimizer) for member in members)
+
+
+def _steps_taken(model: keras.Model) -> int:
+    if model.optimizer is not None and compile_internals.is_for_other_weights(model.optimizer, model.weights):
+        return 0
+    optimizers = optimizers_of(model).values() if overrides(model, "train_step") else [model.optimizer]
+    members = [member for each in optimizers if each is not None for member in getattr(each, "optimizers", [each])]
+    return max((int(member.iterations.numpy()) for member in members), default=0)
+
+
+def _check_compiled(model: keras.Model) -> None:
+    if not model.compiled:
+        raise ValueError("The model is not compiled. Call model.compile(loss=...) first.")

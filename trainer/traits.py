@@ -1,0 +1,82 @@
+"""What a module may bring beyond `build`, `loss` and `data`.
+
+A user's `Module` has the defaults, so the Trainer asks nothing new of it. One that wraps a compiled model inherits
+from `Traits`, and the rest of the package reads them without knowing where the module came from.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+
+class FullNames(dict[str, Any]):
+    """A metric's results, to be reported under these names with no prefix."""
+
+
+class Traits:
+    """All but `strategy` are read after `build`. They are properties, which keeps them out of the hyperparameters."""
+
+    @property
+    def strategy(self) -> Any:
+        """The `tf.distribute.Strategy` under which the model's variables were already made, if any."""
+        return None
+
+    @property
+    def runs_eagerly(self) -> bool:
+        """Whether `compile="auto"` means "eager"."""
+        return False
+
+    @property
+    def loss_has_penalties(self) -> bool:
+        """Whether `model.losses` are in what `loss` returns, and must not be added to it."""
+        return False
+
+    @property
+    def takes_own_steps(self) -> bool:
+        """Whether `loss` updates the weights itself in training. It then returns no values, and its metrics report."""
+        return False
+
+    @property
+    def own_optimizer(self) -> Any:
+        """Used where the Trainer is given none. The run goes on from its state, and leaves its own there."""
+        return None
+
+    @property
+    def steps_before(self) -> Any:
+        """A variable with the steps that `own_optimizer` took before this run, or None."""
+        return None
+
+    @property
+    def order_offset(self) -> int:
+        """Added to the seed that shuffles the training data, so that a model's second run has a new order."""
+        return 0
+
+    @property
+    def own_metrics(self) -> dict[str, Any] | None:
+        """In place of the metrics found among the module's attributes and layers."""
+        return None
+
+    @property
+    def predict_call(self) -> Callable[[Any], Any] | None:
+        """What `predict` calls with a batch in place of the model."""
+        return None
+
+    def batch_size_of(self, split: str) -> int | None:
+        """In place of the Trainer's `batch_size`."""
+        return None
+
+    def variable_groups(self) -> dict[str, list[Any]]:
+        """State that is saved under these names, apart from the layers' own. A member may be a holder of variables."""
+        return {}
+
+    def begin_run(self, resumes: bool) -> None:
+        """In `fit`, after a checkpoint's variables are loaded and before `data` is called."""
+
+    def end_run(self, history: Any) -> None:
+        """When `fit` is about to return."""
+
+
+_DEFAULTS = Traits()
+
+
+def of(module: object) -> Traits:
+    return module if isinstance(module, Traits) else _DEFAULTS
