@@ -10,7 +10,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.backend import graphs, internals
+from trainer.backend import graphs, internals, patching
 from trainer.backend.hardware import HOST, Hardware
 from trainer.backend.variables import is_seed, is_total, raw, read
 from trainer.data.stream import rows
@@ -51,7 +51,7 @@ class Replicas:
 
         options = tf.distribute.RunOptions(experimental_enable_dynamic_batch_size=False)
         with internals.undivided_losses(), internals.losses_by_thread(self._layers), internals.tpu_variables_listed():
-            return self._strategy.run(replica_step, args=arguments, options=options)
+            return self._strategy.run(patching.carried(replica_step), args=arguments, options=options)
 
     def first(self, results: Any) -> Any:
         if self._strategy is None:
