@@ -2,7 +2,7 @@
 
 import contextlib
 import math
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -48,7 +48,7 @@ class Learner:
         self._settings, self._built, self._objective, self._stream = settings, built, objective, stream
         self.trace, self.optimizers, self.length = trace, optimizers, length
         self.layout = Layout(trace.sums)
-        self.records = Columns(Records(self.layout.width, len(optimizers.groups), None, None, None))
+        self.records = Columns(Records(self.layout.width, len(optimizers.groups), None, None, None, None))
         self._turns = settings.update or (None,)
         with built.hardware.scope():
             self.scaling = self._loss_scaling()
@@ -104,6 +104,9 @@ class Learner:
         ids = copies(changed)
         weights = {name: each for name, each in self._users_variables.items() if name.startswith("weights/")}
         return [name for name, weight in weights.items() if id(weight.value) not in ids]
+
+    def layer_stats(self) -> dict[str, float]:
+        return {}
 
     def note_steps_in(self, directory: str) -> None:
         self._built.past.trained, self._built.past.run_dir = True, directory
@@ -250,7 +253,13 @@ class Learner:
         return asked
 
 
-def make_learner(setup: Setup, stream: Stream, trainable: Any = None, replace_schedule: bool = False) -> Learner:
+def make_learner(
+    setup: Setup,
+    stream: Stream,
+    trainable: Any = None,
+    saved_names: Collection[str] = (),
+    replace_schedule: bool = False,
+) -> Learner:
     """`trainable` are flags from a checkpoint. They go by position, so they wait until every layer is built."""
     settings, built, checks = setup.settings, setup.built, setup.checks
     length = length_of_run(settings, stream)

@@ -54,6 +54,14 @@ class Rates:
         else:
             self._function = Constant(schedule)
 
+    @property
+    def is_constant(self) -> bool:
+        return isinstance(self._function, Constant) and not self._function.warmup
+
+    def replace(self, rate: float) -> None:
+        """From now on the rate is this constant."""
+        self._function, self._factor, self._by_epoch = Constant(rate), 1.0, False
+
     def block(self, step: int, count: int, epoch: int) -> np.ndarray:
         """The rates of `count` steps, all in one epoch."""
         if isinstance(self._function, PagedSchedule):

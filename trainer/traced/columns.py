@@ -36,6 +36,8 @@ class Records(NamedTuple):
     rows: Any
     overflowed: Any
     """Whether loss scaling dropped the step's update."""
+    again: Any
+    """Whether the batch closed a step that must be taken back and run again. The block ends there."""
     bad: Any
     """Whether the batch closed a bad step. The block ends there."""
 

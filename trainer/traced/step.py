@@ -88,6 +88,7 @@ class Training:
             norms=tf.stack([step.norms.get(group.key, tf.constant(NO_NORM, sum_dtype())) for group in self.groups]),
             rows=share.global_rows,
             overflowed=overflowed,
+            again=False,
             bad=closes & ~applied & ~overflowed,
         )
         return self.records.pack_line(record)
