@@ -64,3 +64,13 @@ def test_under_nohup_a_hangup_is_still_ignored(launch):
 def test_a_worker_that_outlives_a_failed_one_is_killed(launch, ending, code, monkeypatch):
     monkeypatch.setattr(launcher, "_GRACE", 0.1)
     assert launch(f"if {IS_FIRST}; then while :; do sleep 0.05; done; fi; {ending}") == code
+
+
+def test_the_exit_code_is_that_of_the_worker_that_the_others_lost(launch):
+    assert launch(f"if {IS_FIRST}; then exit 138; fi; sleep 0.3; exit 3") == 3
+
+
+def test_windows_is_refused_with_the_way_out(launch, monkeypatch):
+    with monkeypatch.context() as patch, pytest.raises(SystemExit, match=r"Windows.*TF_CONFIG"):
+        patch.setattr(sys, "platform", "win32")
+        launch("exit 0")

@@ -11,19 +11,20 @@ import sys
 import time
 from pathlib import Path
 
+import keras
 import tensorflow as tf
 from helpers import Everything, regression, trainer, weights
 
 from callbacks import BestModel, CSVLog, EarlyStopping, Lambda, ReduceOnPlateau
 from trainer import schedules
+from trainer.backend import cluster
 
 options = {key: ast.literal_eval(value) for key, value in (word.split("=") for word in sys.argv[2:])}
-worker = json.loads(os.environ["TF_CONFIG"])["task"]["index"]
+worker = list(cluster.find().addresses).index(cluster.find().name)
 signal_at = options.pop("signal_at", None)  # (step, number), for worker 1.
 kill_launcher_at = options.pop("kill_launcher_at", None)
 stuck_in_build = options.pop("stuck_in_build", False)
-if options.pop("early_tensor", False):
-    tf.constant(0)
+early_dataset = options.pop("early_dataset", False)
 
 
 class Job(Everything):
@@ -44,6 +45,10 @@ def interfere(run):
 def shuffled():
     return tf.data.Dataset.from_tensor_slices(regression(24)).shuffle(24).batch(4)
 
+
+if early_dataset:
+    shuffled = shuffled()
+    options["optimizer"] = keras.optimizers.Adam()
 
 for directory in sys.argv[1].split(","):
     callbacks = [EarlyStopping(patience=10**9, restore_best_weights=True), ReduceOnPlateau(patience=1, factor=0.9)]

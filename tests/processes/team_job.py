@@ -1,6 +1,7 @@
 """One of two workers, which runs every case that needs no kill. It writes their outcomes to outcomes.<worker>.json."""
 
 import json
+import time
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +22,7 @@ def batches(count, known=True):
 
 
 def values_of_any_length():
-    return [team.gather("é" * length * worker) for length in (0, 80, 1000)]
+    return [team.gather("é" * length * worker, "a test") for length in (0, 80, 1000)]
 
 
 def one_seed_and_directory():
@@ -96,7 +97,7 @@ def a_hook_fails_on_one():
 
 def one_fails_while_the_other_is_in_a_step():
     """It leaves the cluster unfit for more."""
-    workers._FAREWELL_SECONDS = 0.5
+    workers._REPORT_SECONDS = 0.5
     with team.explaining_loss():
         if worker:
             raise MemoryError("No room.")
@@ -131,5 +132,6 @@ for function in (
 ):
     print("Case", function.__name__, flush=True)
     outcomes[function.__name__] = attempt(function)
-Path(f"outcomes.{worker}.json").write_text(json.dumps(outcomes))
-input()  # A worker that failed and lives on must not keep the other waiting.
+Path(f"partial.{worker}").write_text(json.dumps(outcomes))
+Path(f"partial.{worker}").rename(f"outcomes.{worker}.json")
+time.sleep(600)  # A worker that failed and lives on must not keep the other waiting.

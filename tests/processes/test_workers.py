@@ -1,37 +1,20 @@
-"""Real workers, which talk over loopback. Each start takes seconds, so a test holds all that one start can show."""
+"""Real workers, which talk over loopback. tests/network/ has hosts with addresses of their own."""
 
 import json
 import os
 import re
 import signal
-import socket
-import subprocess
 import time
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, finish, start
+from forks import TESTS, Process, finish, free_addresses, run_cluster, start_worker, wait_until
 from stand_ins import cases
 
-from trainer.cli.launcher import free_addresses
+from trainer.backend.workers import is_listening
 
 pytestmark = pytest.mark.slow
-JOB = ROOT / "tests/processes/job.py"
-
-
-def start_worker(index, addresses, *arguments, **options):
-    config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
-    return start(*arguments, environment={"TF_CONFIG": json.dumps(config)}, **options)
-
-
-def run_cluster(*arguments):
-    """The outputs of two workers, and their exit codes."""
-    addresses = free_addresses(2)
-    workers = [start_worker(index, addresses, *arguments) for index in range(2)]
-    try:
-        return [finish(worker) for worker in workers], [worker.returncode for worker in workers]
-    finally:
-        workers[1].kill()
+JOB = TESTS / "processes/job.py"
 
 
 def result(name, worker=0):
@@ -58,19 +41,11 @@ TOLD_TO_BOTH = {
 
 
 def test_two_workers_equal_one_cpu_and_no_mismatch_hangs():
-    addresses = free_addresses(2)
-    with open("log", "w") as log:
-        script = ROOT / "tests/processes/team_job.py"
-        workers = [start_worker(index, addresses, script, stdin=subprocess.PIPE, stdout=log) for index in range(2)]
-    try:
-        deadline = time.monotonic() + 300
-        while len(list(Path().glob("outcomes.*"))) < 2:
-            assert time.monotonic() < deadline and all(w.poll() is None for w in workers), Path("log").read_text()
-            time.sleep(0.2)
-    finally:
-        for worker in workers:
-            worker.kill()
-            worker.communicate()
+    addresses, script = free_addresses(2), TESTS / "processes/team_job.py"
+    with start_worker(0, addresses, script) as first, start_worker(1, addresses, script) as second:
+        is_over = lambda: len(list(Path().glob("outcomes.*"))) == 2 or first.returncode or second.returncode  # noqa: E731
+        wait_until(is_over, 600, lambda: first.output + second.output)
+    assert first.returncode in (None, -signal.SIGKILL), first.output
     chief, other = result("outcomes", 0), result("outcomes", 1)
 
     for case in cases.FOR_WORKERS:
@@ -85,49 +60,59 @@ def test_two_workers_equal_one_cpu_and_no_mismatch_hangs():
     assert other["a_hook_fails_on_one"].startswith("ZeroDivisionError")
     assert "failed (worker 1) with 'ZeroDivisionError" in chief["a_hook_fails_on_one"]
     assert "failed (worker 1) with 'MemoryError: No room." in chief["one_fails_while_the_other_is_in_a_step"]
-    assert "retracing" not in Path("log").read_text()
+    assert "retracing" not in first.output + second.output
 
 
 def test_a_worker_is_killed_and_then_one_gets_sigterm_and_the_run_ends_as_if_unbroken():
-    outputs, codes = run_cluster(JOB, "run", f"signal_at=(8, {signal.SIGKILL:d})")
-    assert codes == [1, -signal.SIGKILL], outputs
-    assert re.search("Another worker died.*worker 1", outputs[0]), outputs[0]
+    outputs, codes = run_cluster(2, JOB, "run", f"signal_at=(8, {signal.SIGKILL:d})")
+    assert codes == [138, -signal.SIGKILL], outputs
+    assert re.search(r"WorkerLost: Another worker died.*worker 1 at 127\.0\.0\.1", outputs[0]), outputs[0]
 
-    outputs, codes = run_cluster(JOB, "run", f"signal_at=(13, {signal.SIGTERM:d})")
+    outputs, codes = run_cluster(2, JOB, "run", f"signal_at=(13, {signal.SIGTERM:d})")
     assert codes == [-signal.SIGTERM] * 2, outputs
     assert newest_step("run") == 13
 
-    output = finish(launcher := start("-m", "trainer", "--workers", 2, JOB, "run,unbroken", "early_tensor=True"))
-    assert launcher.returncode == 0, output
+    master, worker = free_addresses(2)  # As Kubeflow writes a Master, a Worker and an Evaluator.
+    jobs = {"worker": [worker], "master": [master], "evaluator": ["127.0.0.1:1"]}
+    configs = [json.dumps({"cluster": jobs, "task": {"type": role, "index": 0}}) for role in ("master", "worker")]
+    outputs, codes = finish([Process(JOB, "run,unbroken", environment={"TF_CONFIG": config}) for config in configs])
+    assert codes == [0, 0], outputs
     assert result("run") == result("unbroken") == result("run", 1)
-    assert output.count("on 2 CPUs on 2 workers") == 2  # Only the chief speaks and writes.
+    assert [output.count("on 2 CPUs on 2 workers") for output in outputs] == [2, 0]  # Only the chief speaks.
     assert len(os.listdir("unbroken/train")) == 1
 
 
-def test_workers_save_and_end_when_their_launcher_is_killed():
-    options = ["kill_launcher_at=2", "max_epochs=1000", "checkpoint_every=5000"]
-    output = finish(launcher := start("-m", "trainer", "--workers", 2, JOB, "run", *options))  # Until the pipe closes.
-    assert launcher.returncode == -signal.SIGKILL
-    assert 2 <= newest_step("run") < 5000, output
+def test_the_tasks_of_a_slurm_step_join_though_the_script_made_a_dataset_and_an_optimizer(tmp_path):
+    step = {"JOB_ID": os.getpid(), "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_NODELIST": "n1", "STEP_TASKS_PER_NODE": 2}
+    step = {f"SLURM_{name}": str(value) for name, value in step.items()} | {"PATH": str(tmp_path)}
+    arguments = [JOB, "run", "early_dataset=True", "max_epochs=1"]
+    outputs, codes = finish([Process(*arguments, environment=step | {"SLURM_PROCID": task}) for task in "01"])
+    assert codes == [0, 0] and "on 2 CPUs on 2 workers" in outputs[0], outputs
+    assert result("run") == result("run", 1)
+
+
+def test_launched_workers_may_make_tensors_early_and_save_when_their_launcher_is_killed():
+    options = ["early_dataset=True", "kill_launcher_at=2", "max_epochs=1000", "checkpoint_every=5000"]
+    launcher = Process("-m", "trainer", "--workers", 2, JOB, "run", *options)
+    assert launcher.wait() == -signal.SIGKILL, launcher.output
+    wait_until(lambda: "Paused by SIGTERM" in launcher.output, 60, lambda: launcher.output)
+    assert 2 <= newest_step("run") < 5000
 
 
 def test_sigterm_ends_a_worker_that_is_still_building():
-    outputs, codes = run_cluster(JOB, "run", "stuck_in_build=True")
+    outputs, codes = run_cluster(2, JOB, "run", "stuck_in_build=True")
     assert -signal.SIGTERM in codes, outputs
 
 
 def test_sigterm_ends_a_worker_that_waits_for_the_others():
     addresses = free_addresses(2)
-    worker = start_worker(0, addresses, JOB, "run")
-    with socket.socket() as probe:
-        while worker.poll() is None and probe.connect_ex(("127.0.0.1", int(addresses[0].split(":")[1]))):
-            time.sleep(0.1)
-    time.sleep(1)
-    worker.terminate()
-    output = finish(worker, timeout=60)
-    assert worker.returncode == -signal.SIGTERM, output
+    with start_worker(0, addresses, JOB, "run") as worker:
+        wait_until(lambda: is_listening(addresses[0]), 60, lambda: worker.output)
+        time.sleep(0.5)
+        worker.send_signal(signal.SIGTERM)
+        assert worker.wait(60) == -signal.SIGTERM, worker.output
 
 
-def test_without_the_launcher_a_script_that_makes_tensors_early_is_told_what_to_do():
-    output = finish(worker := start_worker(0, free_addresses(2), JOB, "run", "early_tensor=True"))
-    assert worker.returncode == 1 and "python -m trainer script.py" in output
+def test_with_tf_config_and_no_launcher_a_script_that_makes_tensors_early_is_told_what_to_do():
+    worker = start_worker(0, free_addresses(2), JOB, "run", "early_dataset=True")
+    assert worker.wait() == 1 and "python -m trainer script.py" in worker.output

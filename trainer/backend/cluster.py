@@ -1,7 +1,7 @@
-"""Joining the workers that TF_CONFIG names."""
+"""Joining the other workers, which TF_CONFIG or a Slurm step names."""
 
+import contextlib
 import functools
-import json
 import os
 import signal
 import socket
@@ -11,62 +11,108 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.backend import cluster_internals, workers
+from trainer.backend import cluster_config, cluster_internals, slurm, workers
+from trainer.backend.cluster_config import Cluster
 from trainer.messages import warn
 
-_PATIENCE = 120  # Seconds until a worker says whom it is waiting for.
+_WARN_AFTER, _GIVE_UP_AFTER = 120, 1800  # Seconds of waiting for the others to start.
+_CONNECT_SECONDS = 300  # For TensorFlow's own handshake, once all have started. Its default is an hour.
+_ALONE = "For a process that is to run alone, set TF_CONFIG={}."
+
+
+def find() -> Cluster | None:
+    """None for a process that runs alone."""
+    return slurm.cluster() if is_slurm_step() else cluster_config.from_tf_config(os.environ.get("TF_CONFIG") or "{}")
+
+
+def is_slurm_step() -> bool:
+    """Whether the workers are Slurm's tasks. TF_CONFIG takes precedence."""
+    return not os.environ.get("TF_CONFIG") and slurm.task_count() > 1
 
 
 def size() -> int:
-    """The number of workers in TF_CONFIG."""
-    try:
-        jobs = json.loads(os.environ.get("TF_CONFIG") or "{}").get("cluster", {})
-        return max(len(jobs.get("chief", ())) + len(jobs.get("worker", ())), 1)
-    except (ValueError, AttributeError) as error:
-        raise ValueError(
-            'TF_CONFIG must be JSON such as {"cluster": {"worker": ["a:2222", "b:2222"]}, '
-            f'"task": {{"type": "worker", "index": 0}}}}; got {os.environ["TF_CONFIG"]!r}.'
-        ) from error
+    cluster = find()
+    return cluster.size if cluster else 1
 
 
 @functools.cache
 def join() -> Any:
     """The strategy, once every worker has started."""
+    cluster = find()
+    assert cluster is not None
+    cluster_internals.call_before_runtime_starts(None)
     if cluster_internals.runtime_has_started():
+        cause = "TF_CONFIG names several workers"
+        if is_slurm_step():
+            cause = "This Slurm step has several tasks, which join once `trainer` is imported"
         raise RuntimeError(
-            "TF_CONFIG names several workers, but this script made a tensor, dataset, model or optimizer before it "
-            "could join them. Start it with `python -m trainer script.py`, which joins first."
+            f"{cause}, but this script made a tensor, dataset, model or optimizer before it could join them. "
+            f"Start it with `python -m trainer script.py`, which joins first. {_ALONE}"
         )
-    _wait_for_the_others(tf.distribute.cluster_resolver.TFConfigClusterResolver())
-    strategy = tf.distribute.MultiWorkerMirroredStrategy(communication_options=_communication())
-    take_back_sigterm()
-    workers.Team(strategy).gather(None)  # The first would wait for good for a worker that has left. Later ones fail.
+    _bypass_proxies(cluster)
+    _wait_for_the_others(cluster)
+    try:
+        strategy = _connect(cluster)
+        workers.Team(strategy).gather(None, "the start")  # Only the first collective would hang on a worker that left.
+    except tf.errors.OpError as error:
+        raise workers.lost(f"The workers {cluster.addresses} could not connect: {error.message[:1000]}") from error
+    finally:
+        take_back_sigterm()
     return strategy
 
 
 def take_back_sigterm() -> None:
-    """As it joins a cluster, TensorFlow sets a handler of its own, which ends nothing. Python does not know of it."""
+    """On joining a cluster, TensorFlow installs a C handler that swallows SIGTERM, behind Python's back."""
     handler = signal.getsignal(signal.SIGTERM)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
 
 
-def _wait_for_the_others(resolver: Any) -> None:
-    """TensorFlow's own wait is deaf to signals. So each worker listens at its port, until it has found the others'."""
-    absent = workers.addresses(resolver)
-    ours = absent.pop(f"{resolver.task_type} {resolver.task_id}", None)
-    if ours is None:
-        raise ValueError(
-            f'The "task" of TF_CONFIG must be one of its chief and workers; got {os.environ["TF_CONFIG"]}.'
-        )
-    family = socket.AF_INET6 if ours.startswith("[") else socket.AF_INET
-    speaks_at = time.monotonic() + _PATIENCE
-    with socket.create_server(("", int(ours.rpartition(":")[2])), family=family, backlog=socket.SOMAXCONN):
-        while absent := {name: address for name, address in absent.items() if not workers.answers(address)}:
-            if time.monotonic() > speaks_at:
-                warn(f"Still waiting for these workers to start: {absent}. Check them, and the addresses in TF_CONFIG.")
-                speaks_at = float("inf")
+def _bypass_proxies(cluster: Cluster) -> None:
+    """gRPC would send the workers' traffic to `http_proxy`, which many clusters set."""
+    hosts = {address.rpartition(":")[0].strip("[]") for address in cluster.addresses.values()}
+    bypassed = os.environ.get("no_grpc_proxy") or os.environ.get("no_proxy")  # noqa: SIM112
+    os.environ["no_grpc_proxy"] = ",".join(filter(None, [bypassed, *sorted(hosts)]))  # noqa: SIM112
+
+
+def _wait_for_the_others(cluster: Cluster) -> None:
+    """TensorFlow's own wait ignores signals and names nobody. So each listens until it has reached all the others."""
+    absent = cluster.addresses
+    began, has_warned = time.monotonic(), False
+    with _listen(absent.pop(cluster.name)):
+        while absent := {name: address for name, address in absent.items() if not workers.is_listening(address)}:
+            waited = time.monotonic() - began
+            if waited > _GIVE_UP_AFTER:
+                raise workers.lost(
+                    f"These workers did not start in {waited / 60:.0f} minutes: {workers.listed(absent)}."
+                )
+            if waited > _WARN_AFTER and not has_warned:
+                has_warned = True
+                warn(f"Still waiting for these workers to start: {workers.listed(absent)}. Check them. {_ALONE}")
             time.sleep(0.1)
+
+
+def _listen(address: str) -> contextlib.AbstractContextManager[socket.socket]:
+    family = socket.AF_INET6 if address.startswith("[") else socket.AF_INET
+    try:
+        return socket.create_server(("", int(address.rpartition(":")[2])), family=family, backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise OSError(
+            f"This worker cannot listen at {address}: {os.strerror(error.errno or 0)}. End the process that has the "
+            f"port, or use another; a new Slurm job gets other ports. {_ALONE}"
+        ) from None
+
+
+def _connect(cluster: Cluster) -> Any:
+    resolver = tf.distribute.cluster_resolver.SimpleClusterResolver(
+        tf.train.ClusterSpec(cluster.jobs),
+        task_type=cluster.job,
+        task_id=cluster.task,
+        num_accelerators={"GPU": len(tf.config.get_visible_devices("GPU"))},
+        rpc_layer=cluster.protocol,
+    )
+    cluster_internals.limit_connecting(cluster.jobs, _CONNECT_SECONDS)
+    return tf.distribute.MultiWorkerMirroredStrategy(resolver, _communication())
 
 
 def _communication() -> Any:

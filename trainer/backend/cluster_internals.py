@@ -1,8 +1,10 @@
 """The private names of TensorFlow that workers need. tests/processes/test_workers.py fails when one moves."""
 
 import contextlib
+from collections.abc import Callable
 
 import tensorflow as tf
+from tensorflow.python.distribute.collective_all_reduce_strategy import coordination_config_pb2
 from tensorflow.python.eager import context
 
 
@@ -15,3 +17,36 @@ def abort_all_workers(message: str) -> None:
 def runtime_has_started() -> bool:
     """After that no cluster can be joined. TensorFlow would say so only after the wait for the others."""
     return context.context()._initialized
+
+
+def has_global_seed() -> bool:
+    return context.global_seed() is not None
+
+
+def limit_connecting(jobs: dict[str, list[str]], seconds: int) -> None:
+    """The strategy sets up this coordination service if there is none, but has no argument for its time-out."""
+    context.context().configure_coordination_service(
+        service_type="standalone",
+        service_leader=f"/job:{next(iter(jobs))}/replica:0/task:0",
+        cluster_register_timeout_in_ms=1000 * seconds,
+        coordinated_jobs=[
+            coordination_config_pb2.CoordinatedJob(name=job, num_tasks=len(tasks)) for job, tasks in jobs.items()
+        ],
+    )
+
+
+def call_before_runtime_starts(function: Callable[[], None] | None) -> None:
+    """Calls it once, as the first tensor is about to be made: the last moment to join a cluster. None cancels that."""
+    runtime = context.context()
+    vars(runtime).pop("ensure_initialized", None)
+    if function is None or runtime._initialized:
+        return
+
+    def ensure_initialized() -> None:
+        call_before_runtime_starts(None)
+        if runtime._collective_leader is None and runtime.get_server_def() is None:  # Else the script has a cluster.
+            with tf.init_scope():
+                function()
+        runtime.ensure_initialized()
+
+    runtime.ensure_initialized = ensure_initialized

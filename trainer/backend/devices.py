@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.backend import cluster, internals, tpus
+from trainer.backend import cluster, cluster_internals, exits, internals, slurm, tpus
 from trainer.backend.hardware import Hardware
 
 Devices = str | int | tuple[int, ...]
@@ -15,9 +15,11 @@ Devices = str | int | tuple[int, ...]
 
 def find(accelerator: str, devices: Devices, strategy: Any) -> Hardware:
     """The hardware that was asked for. One that is absent is an error."""
+    exits.obey_signals_as_pid_1()
+    workers = cluster.size()  # With a strategy too, as this refuses the roles in TF_CONFIG that must not train.
     if strategy is None and tf.distribute.has_strategy():
         strategy = tf.distribute.get_strategy()
-    if strategy is None and cluster.size() > 1:
+    if strategy is None and workers > 1:
         strategy = _join(accelerator, devices)
     if strategy is not None:
         return _given(strategy, accelerator, devices)
@@ -28,6 +30,28 @@ def find(accelerator: str, devices: Devices, strategy: Any) -> Hardware:
     if accelerator == "auto" and tpus.has_local_cores():
         return _tpu(tpus.LOCAL, devices)
     return _local("cpu", _logical_cpus(devices))
+
+
+def join_before_the_script() -> None:
+    """Joins the cluster, if there is one, ahead of the first tensor that the user's code makes."""
+    exits.obey_signals_as_pid_1()
+    if cluster.size() > 1:
+        _join("auto", "auto")
+        if not cluster_internals.has_global_seed():
+            tf.random.set_seed(0)  # A shuffle that the script makes before `fit` must have one order on all workers.
+
+
+def join_slurm_step_at_first_tensor() -> None:
+    """Runs at import, so that `srun python train.py` needs no launcher. A task's child processes are no workers."""
+    if not cluster.is_slurm_step():
+        return
+    task = os.environ.setdefault(f"TF_TRAINER_PID_IN_STEP_{os.environ.get('SLURM_STEP_ID')}", str(os.getpid()))
+
+    def join() -> None:
+        if cluster.is_slurm_step() and task == str(os.getpid()):
+            join_before_the_script()
+
+    cluster_internals.call_before_runtime_starts(join)
 
 
 def planned(accelerator: str, devices: Devices, strategy: Any) -> tuple[str, int]:
@@ -116,12 +140,13 @@ def _required_gpus() -> list[Any]:
 
 def _join(accelerator: str, devices: Devices) -> Any:
     if accelerator == "tpu":
-        raise ValueError("One process drives a whole TPU pod. Unset TF_CONFIG and name the pod in TPU_NAME.")
-    chosen = []
-    with contextlib.suppress(RuntimeError):  # Too late to choose: `_given` reports it if the choice matters.
-        if accelerator != "cpu" and _gpus():
-            chosen = [_gpus()[index] for index in _choose(devices, len(_gpus()), "GPU")]
-        tf.config.set_visible_devices(chosen, "GPU")
+        raise ValueError("One process drives a whole TPU pod. Start one, and name the pod in TPU_NAME.")
+    if not cluster_internals.runtime_has_started():  # Else it is too late to choose, which `_given` reports.
+        gpus = [] if accelerator == "cpu" else _gpus()
+        if cluster.is_slurm_step():
+            gpus = [gpus[index] for index in slurm.own_gpus(len(gpus))]
+        chosen = _choose(devices, len(gpus), "GPU") if gpus else ()
+        tf.config.set_visible_devices([gpus[index] for index in chosen], "GPU")
     if accelerator == "gpu":
         _required_gpus()
     return cluster.join()

@@ -1,12 +1,12 @@
-"""Bytes from every worker to every worker, in one collective op between the hosts.
+"""An all-gather of short byte strings between the hosts.
 
-`strategy.gather` would trace anew at each call, and go through the GPUs.
+`strategy.gather` would retrace at each call, and go through the GPUs.
 """
 
-import contextlib
-import contextvars
+import functools
+import queue
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent import futures
 
 import numpy as np
@@ -14,41 +14,33 @@ import tensorflow as tf
 
 _CHUNK = 512  # Bytes from each worker in one collective, which must have one shape. A longer text takes several.
 _KEY = 0x7EA0_0000  # Of the collective, clear of those that tf.distribute gives out.
-_PATIENCE = 20  # Seconds for which a worker that has a signal still waits for the others.
-_has_signal: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar("has_signal", default=bool)
 
 
-class GaveUp(Exception):
-    """A signal has come, and the others have not."""
+def all_gather(text: bytes, workers: int, timeout: float = 0) -> futures.Future[list[bytes]]:
+    """Each worker's text, which must hold no zero byte. A timeout breaks all later collectives; 0 is none.
 
-
-@contextlib.contextmanager
-def giving_up_after(has_signal: Callable[[], object]) -> Iterator[None]:
-    token = _has_signal.set(has_signal)
-    try:
-        yield
-    finally:
-        _has_signal.reset(token)
-
-
-def all_gather(text: bytes, workers: int, timeout: float = 0) -> list[bytes]:
-    """Each worker's text, which must hold no zero byte. A timeout breaks all later collectives; 0 is none."""
+    It runs on a thread, because Python cannot handle a signal while its main thread waits in an op.
+    """
     texts: futures.Future[list[bytes]] = futures.Future()
+    _requests().put((texts, lambda: _in_chunks(text, workers, timeout)))
+    return texts
 
-    def run() -> None:
-        try:
-            texts.set_result(_in_chunks(text, workers, timeout))
-        except Exception as error:
-            texts.set_exception(error)
 
-    threading.Thread(target=run, daemon=True).start()  # Python's signal handlers do not run while an op waits.
-    seconds_since_signal = 0
-    while not futures.wait([texts], timeout=1).done:
-        if _has_signal.get()():
-            seconds_since_signal += 1
-        if seconds_since_signal >= _PATIENCE:
-            raise GaveUp
-    return texts.result()
+@functools.cache
+def _requests() -> queue.SimpleQueue[tuple[futures.Future, Callable]]:
+    """The queue of one daemon thread. An executor's thread, stuck in an op, would keep the process from exiting."""
+    requests: queue.SimpleQueue[tuple[futures.Future, Callable]] = queue.SimpleQueue()
+
+    def serve() -> None:
+        while True:
+            result, function = requests.get()
+            try:
+                result.set_result(function())
+            except Exception as error:
+                result.set_exception(error)
+
+    threading.Thread(target=serve, name="all-gather", daemon=True).start()
+    return requests
 
 
 def _in_chunks(ours: bytes, workers: int, timeout: float) -> list[bytes]:

@@ -1,37 +1,56 @@
-"""Several worker processes, deciding as one."""
+"""How the workers of a run agree, and how they fail together."""
 
 import contextlib
-import inspect
+import contextvars
 import json
 import re
 import socket
+import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from typing import Any, NamedTuple
 
 import attrs
 import tensorflow as tf
 
-from trainer.backend import cluster_internals, exchange
+from trainer.backend import cluster_internals, exchange, exits
 
 _FAILED = "failed"
-_FAREWELL_SECONDS = 15  # How long a worker that has failed waits for the others to listen.
-_CUT_OFF = (tf.errors.UnavailableError, tf.errors.AbortedError, tf.errors.CancelledError)
+_REPORT_SECONDS = 15  # How long a worker that has failed waits for the others to take its report.
+_SIGNAL_SECONDS = 20  # How long a worker that has a signal still waits for the others.
+_PROBE_SECONDS = 2
+_NETWORK_ERRORS = (
+    tf.errors.UnavailableError,
+    tf.errors.AbortedError,
+    tf.errors.CancelledError,
+    tf.errors.DeadlineExceededError,
+)
 _RESTART = "Start all the workers again with the same run_dir, and the run goes on from its last checkpoint."
+_has_signal: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextVar("has_signal", default=bool)
 
 
 class WorkerError(RuntimeError):
-    """Another worker failed, died or is doing something else."""
+    """Another worker failed, or is doing something else."""
+
+
+class WorkerLost(WorkerError):
+    """Another worker died or cannot be reached. Starting all of them again may help, and the exit code says so."""
+
+
+def lost(cause: str) -> WorkerLost:
+    exits.set_code_for_uncaught(WorkerLost, exits.LOST_WORKER)
+    return WorkerLost(f"{cause} {_RESTART}")
 
 
 class _Message(NamedTuple):
     rank: int
-    topic: str  # The function that asks, or _FAILED.
+    topic: str
     value: Any
 
 
 @attrs.frozen
 class Team:
-    """The workers of a run. A single process is a team of one, whose answers cost nothing."""
+    """The workers of a run. A single process is a team of one, and sends nothing."""
 
     strategy: Any = None
 
@@ -42,41 +61,47 @@ class Team:
     @property
     def names(self) -> list[str]:
         """Such as "worker 1", in the order of `gather`."""
-        return list(addresses(self.strategy.cluster_resolver)) if self.strategy else ["worker 0"]
+        return list(self._addresses) if self.strategy else ["worker 0"]
 
     @property
     def rank(self) -> int:
-        """This worker's place in `gather`."""
+        """This worker's index in `gather`."""
         if self.strategy is None:
             return 0
         resolver = self.strategy.cluster_resolver
         return self.names.index(f"{resolver.task_type} {resolver.task_id}")
 
-    def gather(self, value: Any) -> list[Any]:
-        """Every worker's JSON value, the chief's first. It waits until all have called it, from the same function."""
+    @property
+    def _addresses(self) -> dict[str, str]:
+        spec = self.strategy.cluster_resolver.cluster_spec()
+        jobs = [job for job in ("chief", "worker") if job in spec.jobs]
+        return {f"{job} {task}": spec.task_address(job, task) for job in jobs for task in spec.task_indices(job)}
+
+    def gather(self, value: Any, topic: str = "another call") -> list[Any]:
+        """All-gathers a JSON value, the chief's first. `topic` names the call, and must be the same on every worker."""
         if self.strategy is None:
             return [value]
-        messages = self._exchange(_caller(), value)
+        messages = self._exchange(topic, value)
         for message in messages:
             if message.topic == _FAILED:
                 raise WorkerError(f"{message.value} {_RESTART}")
         for message in messages:
             if message.topic != messages[0].topic:
                 raise WorkerError(
-                    f"The workers are out of step: {self.names[0]} is in {messages[0].topic}, and "
-                    f"{self.names[message.rank]} in {message.topic}. Every worker must make the same calls of the "
+                    f"The workers are out of step: {self.names[0]} is at {messages[0].topic}, and "
+                    f"{self.names[message.rank]} at {message.topic}. Every worker must make the same calls of the "
                     "Trainer, with the same arguments and callbacks. So call none of them on the chief alone."
                 )
         return [message.value for message in messages]
 
-    def agree(self, value: Any) -> bool:
+    def agree(self, value: Any, topic: str = "a comparison") -> bool:
         """Whether every worker has the same value."""
-        first, *others = self.gather(value)
+        first, *others = self.gather(value, topic)
         return all(other == first for other in others)
 
     def require_same(self, facts: dict[str, Any], advice: str) -> None:
         """Raises on every worker, unless all have the same JSON value under each name."""
-        first, *others = self.gather(facts)
+        first, *others = self.gather(facts, "a comparison of settings, models or data")
         for worker, theirs in zip(self.names[1:], others, strict=True):
             for name in first | theirs:
                 if first.get(name) != theirs.get(name):
@@ -85,9 +110,19 @@ class Team:
                         f"{theirs.get(name)}. {advice}"
                     )
 
-    def giving_up_after(self, has_signal: Callable[[], object]) -> contextlib.AbstractContextManager[None]:
-        """For code that holds signals back. Once one has come, `gather` does not wait for good on a stalled worker."""
-        return exchange.giving_up_after(has_signal)
+    def wait_for_chief_to_exit(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while not self.is_chief and time.monotonic() < deadline and is_listening(self._addresses[self.names[0]]):
+            time.sleep(0.2)
+
+    @contextlib.contextmanager
+    def giving_up_after(self, has_signal: Callable[[], object]) -> Iterator[None]:
+        """For code that defers signals. Once one has come, `gather` does not wait for ever on a stalled worker."""
+        token = _has_signal.set(has_signal)
+        try:
+            yield
+        finally:
+            _has_signal.reset(token)
 
     @contextlib.contextmanager
     def explaining_loss(self) -> Iterator[None]:
@@ -97,62 +132,69 @@ class Team:
         except Exception as error:
             if self.strategy is None or isinstance(error, WorkerError) or hasattr(error, "_told_to_workers"):
                 raise
-            if isinstance(error, _CUT_OFF) and (cause := self._why_cut_off(error)):
-                raise WorkerError(f"{cause} {_RESTART}") from error
-            self._tell_of(error)
+            if isinstance(error, _NETWORK_ERRORS) and (explained := self._explain(error)):
+                raise explained from error
+            self._report(error)
             raise
 
-    def _tell_of(self, error: Exception) -> None:
-        """Where all the workers fail alike, or the others are at a `gather`, the cluster stays fit for another run."""
+    def _report(self, error: Exception) -> None:
+        """Tries a `gather` first: an abort also reaches workers inside a step, but leaves the cluster unusable."""
         vars(error)["_told_to_workers"] = True
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         text = f"Another worker failed ({self.names[self.rank]}) with {summary[:300]!r}."
         try:
-            self._exchange(_FAILED, text, _FAREWELL_SECONDS)
+            self._exchange(_FAILED, text, _REPORT_SECONDS)
         except (tf.errors.OpError, WorkerError):
             cluster_internals.abort_all_workers(text)
 
-    def _why_cut_off(self, error: Exception) -> str | None:
-        """None if all the workers are well. A bucket raises errors of the same types."""
+    def _explain(self, error: Exception) -> WorkerError | None:
+        """None if the other workers are not the cause. A bucket raises errors of the same types."""
         if told := re.search(r"""Another worker failed .*['"]\.""", str(error)):
-            return told[0]
-        everyone = addresses(self.strategy.cluster_resolver)
-        if dead := [f"{name} at {address}" for name, address in everyone.items() if not answers(address)]:
-            return f"Another worker died, has left or cannot be reached: {', '.join(dead)}."
-        if "collective" in str(error).lower():  # As when one has frozen, and still takes connections.
-            return f"Another worker died or does not answer. TensorFlow says: {str(error)[:1000]}"
+            return WorkerError(f"{told[0]} {_RESTART}")
+        others = self._addresses
+        del others[self.names[self.rank]]
+        if unreachable := _unreachable(others):
+            return lost(f"Another worker died, has left or cannot be reached: {listed(unreachable)}.")
+        if re.search("collective|coordination", str(error), re.IGNORECASE):  # As when it has been restarted already.
+            return lost(f"Another worker died or did not answer. TensorFlow says: {str(error)[:1000]}")
         return None
 
     def _exchange(self, topic: str, value: Any, timeout: float = 0) -> list[_Message]:
-        ours = json.dumps([self.rank, topic, value]).encode()
-        try:
-            texts = exchange.all_gather(ours, len(self.names), timeout)
-        except exchange.GaveUp:
-            text = f"Another worker failed ({self.names[self.rank]}) with 'a signal, as it waited for the others'."
-            cluster_internals.abort_all_workers(text)
-            raise WorkerError(f"A signal came, and the other workers do not answer. {_RESTART}") from None
-        return sorted((_Message(*json.loads(text)) for text in texts), key=lambda message: message.rank)
+        texts = exchange.all_gather(json.dumps([self.rank, topic, value]).encode(), len(self.names), timeout)
+        seconds_since_signal = 0
+        while not futures.wait([texts], timeout=1).done:
+            seconds_since_signal += bool(_has_signal.get()())
+            if seconds_since_signal >= _SIGNAL_SECONDS:
+                cluster_internals.abort_all_workers(f"A signal ended {self.names[self.rank]} during a collective.")
+                raise lost("A signal came, and the other workers do not answer.")
+        return sorted((_Message(*json.loads(text)) for text in texts.result()), key=lambda message: message.rank)
 
 
-def _caller() -> str:
-    """The name of the function that called into this file."""
-    frame = inspect.currentframe()
-    while frame and frame.f_back and frame.f_code.co_filename == __file__:
-        frame = frame.f_back
-    return frame.f_code.co_qualname if frame else ""
+def listed(addresses: dict[str, str]) -> str:
+    return ", ".join(f"{name} at {address}" for name, address in addresses.items())
 
 
-def addresses(resolver: Any) -> dict[str, str]:
-    """Each worker's "host:port" by its name, the chief's first."""
-    spec = resolver.cluster_spec()
-    jobs = [job for job in ("chief", "worker") if job in spec.jobs]
-    return {f"{job} {task}": spec.task_address(job, task) for job in jobs for task in spec.task_indices(job)}
+def is_listening(address: str) -> bool:
+    return _probe(address, wants_reply=False) is None
 
 
-def answers(address: str) -> bool:
+def _unreachable(addresses: dict[str, str]) -> dict[str, str]:
+    """Workers that refuse a connection may only have exited first, so those that are silent take the blame."""
+    with futures.ThreadPoolExecutor(64) as pool:
+        errors = dict(zip(addresses, pool.map(_probe, addresses.values()), strict=True))
+    failed = [name for name, error in errors.items() if error]
+    silent = [name for name in failed if not isinstance(errors[name], ConnectionError)]
+    return {name: addresses[name] for name in silent or failed}
+
+
+def _probe(address: str, wants_reply: bool = True) -> OSError | None:
+    """The kernel accepts connections for a frozen process too. Only a live gRPC server then sends its settings."""
     host, _, port = address.rpartition(":")
     try:
-        socket.create_connection((host.strip("[]"), int(port)), timeout=2).close()
-    except OSError:
-        return False
-    return True
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=_PROBE_SECONDS) as connection:
+            if wants_reply:
+                connection.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
+                connection.recv(1)
+    except OSError as error:
+        return error
+    return None

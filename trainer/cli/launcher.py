@@ -13,17 +13,15 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 
-import tensorflow as tf
-
-from trainer.backend import cluster, devices
+from trainer.backend import devices, exits
 
 _GRACE = 30  # Seconds that workers get to save and exit, once another has failed or the launcher is gone.
-_LIFELINE = "TF_TRAINER_LAUNCHER_PIPE"  # A pipe that only the launcher can write to. It closes when that ends.
+_PARENT_PIPE = "TF_TRAINER_LAUNCHER_PIPE"  # Its file descriptor. A worker reads EOF from it when the launcher dies.
 
 
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m trainer", description="Runs a script on several workers.")
-    parser.add_argument("--workers", type=int, help="start this many on this machine; without it, join TF_CONFIG")
+    parser.add_argument("--workers", type=int, help="start this many on this machine; without it, join the cluster")
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
     options = parser.parse_args()
@@ -40,20 +38,23 @@ def main() -> int:
 
 
 def join() -> None:
-    """Makes this process a worker, if TF_CONFIG names several. Call it before the user's code makes a tensor."""
-    if _LIFELINE in os.environ:
-        threading.Thread(target=_end_with_launcher, args=[int(os.environ.pop(_LIFELINE))], daemon=True).start()
-    if cluster.size() > 1:
-        devices.find("auto", "auto", None)
-        tf.random.set_seed(0)  # A shuffle that the script makes before `fit` must have one order on all workers.
+    """Makes this process a worker, if there are several. Call it before the user's code makes a tensor."""
+    if _PARENT_PIPE in os.environ:
+        threading.Thread(target=_end_with_launcher, args=[int(os.environ.pop(_PARENT_PIPE))], daemon=True).start()
+    devices.join_before_the_script()
 
 
 def launch(count: int, arguments: Sequence[str]) -> int:
     """Runs `python -m trainer *arguments` once for each worker. Gives 0, or the exit code of the first that failed."""
+    if sys.platform == "win32":
+        raise SystemExit(
+            "--workers needs POSIX signals and pipes, which Windows lacks. Use WSL, or start each worker with a "
+            "TF_CONFIG of its own. For several GPUs in one machine, Trainer(devices=N) needs no workers."
+        )
     addresses = free_addresses(count)
-    lifeline, our_end = os.pipe()
-    with open(lifeline, "rb"), open(our_end, "wb"), _caught_signals() as caught:
-        workers = [_start(index, addresses, arguments, lifeline) for index in range(count)]
+    pipe, our_end = os.pipe()
+    with open(pipe, "rb"), open(our_end, "wb"), _caught_signals() as caught:
+        workers = [_start(index, addresses, arguments, pipe) for index in range(count)]
         return _supervise(workers, caught)
 
 
@@ -69,20 +70,20 @@ def _run(command: list[str]) -> None:
     runpy.run_path(command[0], run_name="__main__")
 
 
-def _end_with_launcher(lifeline: int) -> None:
-    os.read(lifeline, 1)
+def _end_with_launcher(pipe: int) -> None:
+    os.read(pipe, 1)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(_GRACE)
     os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _start(index: int, addresses: list[str], arguments: Sequence[str], lifeline: int) -> subprocess.Popen:
+def _start(index: int, addresses: list[str], arguments: Sequence[str], pipe: int) -> subprocess.Popen:
     config = {"cluster": {"worker": addresses}, "task": {"type": "worker", "index": index}}
-    environment = {**os.environ, "TF_CONFIG": json.dumps(config), _LIFELINE: str(lifeline)}
+    environment = {**os.environ, "TF_CONFIG": json.dumps(config), _PARENT_PIPE: str(pipe)}
     gpus = devices.gpus_of_local_worker(index, len(addresses))
     if gpus:
         environment["CUDA_VISIBLE_DEVICES"] = gpus
-    return subprocess.Popen([sys.executable, "-m", "trainer", *arguments], env=environment, pass_fds=[lifeline])
+    return subprocess.Popen([sys.executable, "-m", "trainer", *arguments], env=environment, pass_fds=[pipe])
 
 
 @contextlib.contextmanager
@@ -107,10 +108,11 @@ def _supervise(workers: list[subprocess.Popen], caught: list[int]) -> int:
             _forward(caught.pop(0), workers)
         codes = [worker.poll() for worker in workers]
         if not failure and any(codes):
-            failure = next(code for code in codes if code)
             deadline = time.monotonic() + _GRACE
+        if failure in (0, exits.LOST_WORKER) and time.monotonic() < deadline:  # The cause, rather than its effect.
+            failure = next((code for code in codes if code and code != failure), failure)
         if None not in codes:
-            return failure if failure >= 0 else 128 - failure  # As a shell reports a signal.
+            return failure if failure >= 0 else exits.code_for(-failure)
         if time.monotonic() > deadline:
             for worker in workers:
                 worker.kill()

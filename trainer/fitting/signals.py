@@ -1,13 +1,21 @@
-"""Holds back SIGTERM, SIGHUP and Ctrl-C until the run has been saved."""
+"""Defers SIGTERM, SIGHUP and Ctrl-C until the run has been saved, and then lets them end the process."""
 
+import contextlib
+import os
 import signal
+import sys
 import threading
 import time
 from types import TracebackType
 from typing import Any, Self
 
-_HELD = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_PATIENCE = 2.0  # Seconds for which a run that has heard a signal still waits for its input.
+from trainer.backend import exits, slurm
+from trainer.backend.workers import Team
+
+_DEFERRED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
+_PATIENCE = 2.0  # Seconds for which a run that has had a signal still waits for its input.
+_CHIEF_SECONDS = 120  # How long the other workers of a Slurm job wait for the chief to save and requeue.
+_replaced: list[dict[int, Any]] = []  # The script's own handlers, for each `fit` that is running, outermost first.
 
 
 class Interrupted(Exception):
@@ -15,18 +23,27 @@ class Interrupted(Exception):
 
 
 class Signals:
-    """Inside this context a signal only sets `heard`. On leaving, it goes to the handler that it was meant for."""
+    """Inside this context a signal only sets `heard`. On leaving, it goes to the script's handler, or takes effect.
 
-    def __init__(self) -> None:
+    `can_resume` says whether the same script would go on from this run's checkpoint.
+    """
+
+    def __init__(self, team: Team | None = None, can_resume: bool = False) -> None:
         self.heard = 0
+        self._team, self._can_resume = team or Team(), can_resume
         self._waiting_since: float | None = None
-        self._previous: dict[int, Any] = {}
+        self._stack = contextlib.ExitStack()
 
     def __enter__(self) -> Self:
+        self._stack.enter_context(self._team.giving_up_after(lambda: self.heard))
         if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
-            for number in _HELD:
-                if signal.getsignal(number) != signal.SIG_IGN:
-                    self._previous[number] = signal.signal(number, self._hear) or signal.SIG_DFL
+            numbers = [number for number in _DEFERRED if signal.getsignal(number) != signal.SIG_IGN]
+            if slurm.is_in_job() and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+                numbers.append(signal.SIGUSR1)  # Batch scripts often ask for it as the warning of their time limit.
+            _replaced.append({number: signal.getsignal(number) or signal.SIG_DFL for number in numbers})
+            self._stack.callback(_restore_handlers)
+            for number in numbers:
+                signal.signal(number, self._hear)
         return self
 
     def _hear(self, number: int, frame: object) -> None:
@@ -42,10 +59,50 @@ class Signals:
         if time.monotonic() - self._waiting_since > _PATIENCE:
             raise Interrupted
 
-    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> bool:
-        for number, handler in self._previous.items():
-            signal.signal(number, handler)
-        was_cut_short = isinstance(error, Interrupted)
-        if self.heard and (error is None or was_cut_short):
+    def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
+        with self._stack:
+            # Also after an error: Slurm signals every process, so the input's own processes may have died first.
+            if self.heard not in (0, signal.SIGINT) and slurm.is_in_job():
+                self._requeue()
+        if self.heard and (error is None or isinstance(error, Interrupted)):
+            with contextlib.suppress(OSError, ValueError, AttributeError):  # It may be closed, broken or None.
+                sys.stdout.flush()
             signal.raise_signal(self.heard)
-        return was_cut_short
+            # The script's handler returned, or this is PID 1. Returning would pass the run off as finished.
+            raise SystemExit(exits.code_for(self.heard)) from None
+
+    def _requeue(self) -> None:
+        if not self._team.is_chief:
+            self._team.wait_for_chief_to_exit(_CHIEF_SECONDS)  # `srun --kill-on-bad-exit` would kill it as we exit.
+        elif outcome := slurm.requeue_if_cut_short(self.heard == signal.SIGUSR1, self._can_resume):
+            with contextlib.suppress(OSError, ValueError):
+                print(outcome, file=sys.stderr, flush=True)
+
+
+def _restore_handlers() -> None:
+    for number, handler in (_replaced.pop() if _replaced else {}).items():
+        signal.signal(number, handler)
+
+
+# A forked child, as in a `multiprocessing.Pool`, gets the script's handlers back. Signals are blocked across the fork,
+# as one that reached the child before that would be lost.
+_forking = threading.local()
+
+
+def _before_fork() -> None:
+    _forking.mask = signal.pthread_sigmask(signal.SIG_BLOCK, [*_DEFERRED, signal.SIGUSR1])
+
+
+def _after_fork() -> None:
+    signal.pthread_sigmask(signal.SIG_SETMASK, _forking.mask)
+
+
+def _after_fork_in_child() -> None:
+    while _replaced:
+        _restore_handlers()
+    exits.restore_default_signals()
+    _after_fork()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_before_fork, after_in_parent=_after_fork, after_in_child=_after_fork_in_child)
