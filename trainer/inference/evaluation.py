@@ -1,12 +1,15 @@
 """One pass of `loss` over a split: validation and `evaluate`."""
 
+import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
-from trainer.backend.variables import is_seed, is_total, preserved, unique
+from trainer.backend.variables import Backup, is_seed, is_total, read, unique
 from trainer.backend.workers import Team
 from trainer.checks import inputs
 from trainer.data import Page, Stream
@@ -17,6 +20,9 @@ from trainer.setup import Setup
 from trainer.traced import forward
 from trainer.traced.blocks import CAPACITY
 from trainer.traced.objective import Layout
+
+EachBatch = Callable[[int, Callable[[], dict[str, float]]], bool]
+"""Takes a batch's index, and a function that runs that batch and returns the results so far. False ends the pass."""
 
 
 class Evaluator:
@@ -33,27 +39,54 @@ class Evaluator:
         self._borrowed = unique(borrowed)
         self.blocks = forward.evaluating(built, setup.objective, trace, self._layout, setup.settings.compile)
         self._pace = Pace()
+        self._metric_variables = [variable for metric in trace.metrics.values() for variable in metric.variables]
+        self._metric_values: list[tf.Tensor] = []
+        self.matrices: dict[str, np.ndarray] = {}
+        """The last pass's metrics whose result is a matrix. `run` and `names` leave them out."""
 
     @property
     def names(self) -> list[str]:
         return [*self._layout.names, *totals.results(self.trace.metrics)]
 
-    def run(self, between_pages: Callable[[int], Any]) -> dict[str, float]:
+    def run(self, between_pages: Callable[[int], Any], each_batch: EachBatch | None = None) -> dict[str, float]:
         """The means over one pass. `between_pages` gets the number of batches just done, and may raise."""
         sums = totals.Totals(self._layout.places)
         doubts: set[str] = set()
-        with preserved(self._borrowed):
+
+        def add(page: Page) -> None:
+            (lines,) = self.blocks.run(page)
+            sums.add(lines)
+            doubts.update(self._layout.doubts(lines))
+
+        def results(after: Page | None = None) -> dict[str, float]:
+            if after is not None:
+                add(after)
+            return sums.means() | totals.results(self.trace.metrics)
+
+        with Backup(self._borrowed):
             for holder in [*self.trace.metrics.values(), *self._recurrent]:
                 holder.reset_state()
-            for page in one_pass(self.stream, self._team, self._pace):
-                (lines,) = self.blocks.run(page)
-                sums.add(lines)
-                doubts.update(self._layout.doubts(lines))
+            goes_on = True
+            for index, page in enumerate(one_pass(self.stream, self._team, self._pace, 1 if each_batch else CAPACITY)):
+                if each_batch is None:
+                    add(page)
+                elif goes_on:  # Else the rest is read and dropped, so that the next pass starts from the beginning.
+                    goes_on = each_batch(index, functools.partial(results, page)) is not False
                 if not page.ends_pass:
                     between_pages(page.count)
             for doubt in sorted(doubts):
                 warn(doubt)
-            return sums.means() | totals.results(self.trace.metrics)
+            self.matrices = totals.matrices(self.trace.metrics)
+            self._metric_values = [read(variable) for variable in self._metric_variables]
+            return results()
+
+    @contextlib.contextmanager
+    def last_pass_in_metrics(self) -> Iterator[None]:
+        """Inside it the module's own metrics hold what the last `run` left in them, for `on_validation` to read."""
+        with Backup(self._metric_variables):
+            for variable, value in zip(self._metric_variables, self._metric_values, strict=True):
+                variable.assign(value)
+            yield
 
 
 def one_pass(stream: Stream, team: Team, pace: Pace, most: int = CAPACITY) -> Iterator[Page]:

@@ -3,12 +3,12 @@
 from collections.abc import Callable, Iterator
 from typing import Any
 
-import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.backend.variables import is_seed, preserved, read
+from trainer.backend.variables import Backup, is_seed, read
 from trainer.data import Page, Stream
+from trainer.inference import model_calls
 from trainer.inference.evaluation import one_pass
 from trainer.messages import warn
 from trainer.model import tables
@@ -24,10 +24,14 @@ _UNEVEN = (
 
 
 class Predictor:
-    def __init__(self, built: Built, model: Any, call: Callable | None, stream: Stream, compile: str) -> None:
-        """`call` takes a batch. Without it, `model` takes the batch's inputs."""
+    def __init__(
+        self, built: Built, model: Any, call: Callable | None, stream: Stream, compile: str, is_split: bool
+    ) -> None:
+        """`call` takes a batch. Without it, `model` takes the batch's inputs. A split's batches also suit `loss`."""
         self._built, self._stream = built, stream
-        ways = _ways_to_call(model, stream.spec) if call is None else [call]
+        ways = model_calls.ways_to_call(model, stream.spec) if call is None else [call]
+        if call is None and is_split:
+            ways.append(lambda batch: model_calls.call(model, model_calls.arguments_from_loss(built, model, batch)))
         function, self.trace = _first_that_traces(built, ways, stream, compile == "eager")
         outputs = tf.nest.flatten(self.trace.result)
         if not outputs or not all(isinstance(output, tf.Tensor) and output.shape.rank != 0 for output in outputs):
@@ -68,7 +72,7 @@ class Predictor:
         return one_pass(self._stream, self._built.hardware.team, Pace(), most)
 
     def _run(self, page: Page) -> list[np.ndarray]:
-        with preserved(self._seeds):
+        with Backup(self._seeds):
             for seed, value in zip(self._seeds, self._seed_values, strict=True):
                 seed.assign(value)
             outputs = self.blocks.run(page)
@@ -77,44 +81,6 @@ class Predictor:
             self._may_hide_an_id = False
             warn(f"Some predictions are NaN. {embeddings.HINT}")
         return outputs
-
-
-def _ways_to_call(model: Any, spec: Any) -> list[Callable[[Any], Any]]:
-    """Data made for training has targets too, which the model cannot take."""
-
-    def with_all(batch: Any) -> Any:
-        return model(batch, training=False)
-
-    def without_targets(batch: Any) -> Any:
-        return model(batch[0], training=False)
-
-    def with_all_unless_stacked(batch: Any) -> Any:
-        outputs = with_all(batch)
-        if _was_stacked_unasked(batch):
-            raise TypeError("The model takes one tensor, and not a tuple.")
-        return outputs
-
-    if type(spec) is not tuple or len(spec) not in (2, 3):
-        return [with_all]
-    if isinstance(model, keras.Sequential) and not model.built:
-        return [without_targets]
-    inputs = getattr(model, "inputs", None) if model.built else None
-    if inputs is None:
-        return [without_targets] if _was_built_on_one_tensor(model) else [with_all_unless_stacked, without_targets]
-    takes_all = len(tf.nest.flatten(spec)) == len(tf.nest.flatten(inputs))
-    return [with_all if takes_all else without_targets]
-
-
-def _was_built_on_one_tensor(model: Any) -> bool:
-    shape = (model.get_build_config() or {}).get("input_shape")
-    return isinstance(shape, tuple | list) and bool(shape) and all(isinstance(size, int | None) for size in shape)
-
-
-def _was_stacked_unasked(batch: tuple) -> bool:
-    """An op that wants one tensor makes one of a tuple, if the shapes allow. `tf.stack` gives its op its own name."""
-    if not tf.is_symbolic_tensor(batch[0]):
-        return False
-    return any(op.type == "Pack" and "stack" not in op.name.rpartition("/")[2] for op in batch[0].consumers())
 
 
 def _first_that_traces(
@@ -131,9 +97,7 @@ def _first_that_traces(
         except Exception as error:
             errors.append(error)
     if len(errors) > 1:
-        errors[0].add_note(
-            f"predict gave the model the whole tuple, and then its first part, which raised: {errors[1]}"
-        )
+        errors[0].add_note(f"predict then gave the model a part of the batch, which raised: {errors[1]}")
     raise errors[0]
 
 

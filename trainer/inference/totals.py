@@ -1,18 +1,20 @@
 """Means over many batches, on the host."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 
+from trainer.traits import FullNames
+
 
 class Totals:
-    """Sums and weights in float64, added batch by batch: so the length of a block never changes a bit."""
+    """Sums and weights in float64. They are added batch by batch, so the result does not depend on block lengths."""
 
     def __init__(self, places: Mapping[str, range]) -> None:
-        """`places` are those of each name's terms."""
+        """`places` has the columns of each name's terms."""
         self._places = places
         self._sums = np.zeros((2, sum(map(len, places.values()))))
 
@@ -45,19 +47,32 @@ class Totals:
 
 def results(metrics: Mapping[str, keras.Metric]) -> dict[str, float]:
     """The Keras metrics as floats. One that gives a dict or a vector gets a name for each member."""
-    found: dict[str, float] = {}
-    for name, metric in metrics.items():
-        found |= _flattened(name, metric.result())
+    found = {}
+    for name, array in _arrays(metrics):
+        if array.size == 1:
+            found[name] = float(array.item())
+        elif not _is_matrix(array):
+            found |= {f"{name}/{index}": float(member) for index, member in enumerate(array.flat)}
     return found
 
 
-def _flattened(name: str, value: Any) -> dict[str, float]:
+def matrices(metrics: Mapping[str, keras.Metric]) -> dict[str, np.ndarray]:
+    """The results that `results` leaves out: those with two axes or more, such as a confusion matrix."""
+    return {name: array for name, array in _arrays(metrics) if _is_matrix(array)}
+
+
+def _is_matrix(array: np.ndarray) -> bool:
+    return sum(size > 1 for size in array.shape) > 1
+
+
+def _arrays(metrics: Mapping[str, keras.Metric]) -> Iterator[tuple[str, np.ndarray]]:
+    for name, metric in metrics.items():
+        yield from _members(name, metric.result())
+
+
+def _members(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
     if isinstance(value, Mapping):
-        found: dict[str, float] = {}
-        for part, member in value.items():
-            found |= _flattened(f"{name}/{part}" if name else part, member)
-        return found
-    values = np.asarray(value, np.float64).ravel().tolist()
-    if len(values) == 1:
-        return {name: values[0]}
-    return {f"{name}/{index}": member for index, member in enumerate(values)}
+        for key, member in value.items():
+            yield from _members(f"{name}/{key}" if name and not isinstance(value, FullNames) else key, member)
+    else:
+        yield name, np.array(value, np.float64)

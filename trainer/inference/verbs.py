@@ -6,17 +6,19 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
+import tensorflow as tf
 
 from trainer import arguments
 from trainer.backend.devices import Hardware
 from trainer.checkpoints import directory, format
 from trainer.checkpoints.store import Checkpoints
-from trainer.from_keras.module import KerasModule
+from trainer.data import Stream
 from trainer.inference.evaluation import Evaluator
+from trainer.inference.export import Export, replace_folder
 from trainer.inference.prediction import Predictor
 from trainer.logs.console import Console
 from trainer.messages import suggest, warn
-from trainer.model import built, tables
+from trainer.model import adapted, built, loading, tables
 from trainer.module import Module
 from trainer.resuming.state import Checkpoint
 from trainer.settings import Settings
@@ -30,7 +32,7 @@ class Inference:
     hardware: Hardware
     run_dir: str | None
 
-    def evaluate(self, module: Module, split: str) -> dict[str, float]:
+    def evaluate(self, module: Module, split: str) -> dict[str, Any]:
         with self._setup(module) as setup:
             stream = setup.loaded_stream(split)
             setup.warn_of_unused_batch_size()
@@ -39,7 +41,7 @@ class Inference:
                 results = evaluator.run(advance)
             if any(map(math.isnan, results.values())) and any(map(tables.is_plain, setup.built.layers)):
                 warn(f"Some results on data({split!r}) are NaN. {embeddings.HINT}")
-            return results
+            return results | evaluator.matrices
 
     def predict(self, module: Module, inputs: Any, model: str | None, call: Callable | None) -> Any:
         with self._predicting(module, inputs, model, call) as (predictor, advance):
@@ -54,14 +56,41 @@ class Inference:
         with Setup(self.settings, module, self.hardware, checkpoint.saved.identity["seed"], checkpoint) as setup:
             setup.finish_loading(lambda: None)
 
-    def _setup(self, module: Module) -> Setup:
-        """The seed is that of the run which the weights come from, so that `data` splits as it did there."""
+    def export(
+        self, module: Module, path: str, which: str | int | None, call: Callable | str | None, input_signature: Any
+    ) -> list[str]:
+        with self.hardware.team.explaining_loss(), contextlib.ExitStack() as stack:
+            was_trained = self._is_trained(module)
+            setup = stack.enter_context(self._setup(module, which))
+            export = Export.plan(setup.built, path, call, input_signature)
+            export.refuse_other_folders()
+            with adapted.preserved(module):
+                stream = _any_split(setup)
+
+            def build_layers() -> None:
+                if stream is not None:
+                    setup.trace(stream, training=False)
+                else:
+                    export.build_layers()
+
+            setup.finish_loading(build_layers)
+            if was_trained and which is not None:
+                checkpoint = self._checkpoint(module, which)
+                stack.enter_context(loading.temporarily(setup.built, checkpoint.saved, checkpoint.path))
+            export.write(stream, replace_folder)
+            return list(export.paths.values())
+
+    def _is_trained(self, module: Module) -> bool:
         if built.past_of(module) is None and built.given_model(module) is not None:
             self._adopt(module)
         past = built.past_of(module)
-        if past is not None and past.trained:
-            return Setup(self.settings, module, self.hardware, past.seed)
-        checkpoint = self._checkpoint(module, None)
+        return past is not None and past.trained
+
+    def _setup(self, module: Module, which: str | int | None = None) -> Setup:
+        """The seed is that of the run which the weights come from, so that `data` splits as it did there."""
+        if self._is_trained(module):
+            return Setup(self.settings, module, self.hardware, built.seed_of(module, None))
+        checkpoint = self._checkpoint(module, which)
         return Setup(self.settings, module, self.hardware, checkpoint.saved.identity["seed"], checkpoint)
 
     def _adopt(self, module: Module) -> None:
@@ -108,13 +137,14 @@ class Inference:
             raise TypeError("call must be a function of the batch, and takes the place of model=.")
         with self._setup(module) as setup:
             model = None if call else _chosen(setup.built.models, key)
-            if call is None and isinstance(module, KerasModule) and module.has_preprocessor:
-                call = module.call_on_raw_inputs
+            if call is None and key is None:
+                call = setup.built.traits.predict_call
             setup.checks.refuse_before_tracing()
-            stream = setup.open(inputs, "inputs", allow_nan=True)
+            is_split = isinstance(inputs, str)
+            stream = setup.loaded_stream(inputs) if is_split else setup.open(inputs, "inputs", allow_nan=True)
 
             def make() -> Predictor:
-                return Predictor(setup.built, model, call, stream, self.settings.compile)
+                return Predictor(setup.built, model, call, stream, setup.settings.compile, is_split)
 
             setup.finish_loading(make)
             predictor = make()
@@ -130,6 +160,17 @@ class Inference:
             Console(self.settings.progress and team.is_chief).passing(title, batches) as advance,
         ):
             yield advance
+
+
+def _any_split(setup: Setup) -> Stream | None:
+    """None where there is no data, or it is not on this machine."""
+    for split in ("val", "train"):
+        with contextlib.suppress(OSError, NotImplementedError, tf.errors.NotFoundError):
+            stream = setup.stream_or_none(split, training=split == "train")
+            if stream is not None:
+                stream.peek()
+                return stream
+    return None
 
 
 def _chosen(models: dict[str, Any], key: str | None) -> Any:

@@ -8,7 +8,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.backend import internals
+from trainer.backend import internals, variables
 from trainer.messages import warn
 from trainer.model import inventory
 
@@ -36,6 +36,19 @@ def load_tables(module: Any, saved: dict[str, Any], warns: bool = True) -> None:
             layer.bin_boundaries = values["bin_boundaries"].tolist()
         else:
             layer.set_vocabulary(_words(values["vocabulary"]), values.get("idf_weights"))
+
+
+@contextlib.contextmanager
+def preserved(module: Any) -> Iterator[None]:
+    """Undoes any `adapt` of layers that were adapted before."""
+    own_tables, layers = tables(module), normalizations(module)
+    try:
+        with variables.Backup(weight for layer in layers for weight in layer.weights):
+            yield
+    finally:
+        load_tables(module, own_tables, warns=False)
+        for layer in layers:
+            layer.finalize_state()
 
 
 def _words(vocabulary: np.ndarray) -> np.ndarray:

@@ -1,5 +1,7 @@
 """Gives a built module the state that a checkpoint has for it."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -18,7 +20,7 @@ class Loader:
         self._values = dict(saved.variables)
         if averaged:
             self._values |= {name: saved.variables[average] for name, average in saved.averages.items()}
-        self._own_values = [(variable, variables.read(variable)) for variable in built.variables().values()]
+        self._own_values = variables.Backup(built.variables().values())
         self._own_tables = adapted.tables(built.module)
         self._own_frames = built.past.frames
         self._flags = built.trainable_flags()
@@ -26,8 +28,7 @@ class Loader:
 
     def take_back(self) -> None:
         """Gives the module its own state again, for a checkpoint that has turned out to be another run's."""
-        for variable, value in self._own_values:
-            variable.assign(value)
+        self._own_values.restore()
         self._finalize()
         adapted.load_tables(self._built.module, self._own_tables, warns=False)
         self._built.past.frames = self._own_frames
@@ -77,6 +78,18 @@ class Loader:
     def _finalize(self) -> None:
         for layer in adapted.normalizations(self._built.module):
             layer.finalize_state()
+
+
+@contextlib.contextmanager
+def temporarily(built: Built, saved: format.Saved, path: str) -> Iterator[None]:
+    """Gives a trained module a checkpoint's weights, and then its own again."""
+    loader, seed = Loader(built, saved, path, averaged=True), built.past.seed
+    try:
+        loader.load_all()
+        yield
+    finally:
+        loader.take_back()
+        built.past.seed = seed
 
 
 def architecture(layers: list[Any]) -> list[str]:

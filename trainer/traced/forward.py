@@ -8,7 +8,7 @@ import tensorflow as tf
 from trainer.backend import graphs
 from trainer.backend.variables import sum_dtype
 from trainer.model.built import Built
-from trainer.traced import embeddings
+from trainer.traced import embeddings, inference_mode
 from trainer.traced.blocks import Blocks, Body
 from trainer.traced.first_trace import Trace
 from trainer.traced.objective import Layout, Objective
@@ -23,12 +23,12 @@ def evaluating(built: Built, objective: Objective, trace: Trace, layout: Layout,
     replicas = Replicas(built.hardware, layers, trace.written(list(built.variables().values())), trace.graph)
 
     def sums(share: Share) -> tf.Tensor:
-        return replicas.if_counted(layout.vector(objective.sums(share.batch, False)), share)
+        return replicas.if_counted(layout.vector(inference_mode.call(objective.sums, share.batch, False)), share)
 
     compiled = tf.function(sums, jit_compile=True, autograph=False)
 
     def body(shares: Share, line: tf.Tensor, xla: bool) -> tuple[list[tf.Tensor], bool]:
-        with embeddings.checked(layers):
+        with embeddings.checked(layers), inference_mode.patched():
             each = replicas.each(lambda share: replicas.summed(compiled if xla else sums, share), shares)
         return [replicas.first(each)[None]], True
 
@@ -38,14 +38,18 @@ def evaluating(built: Built, objective: Objective, trace: Trace, layout: Layout,
     )
 
 
-def predicting(built: Built, call: Callable[[Any], Any], trace: Trace, compile: str) -> Blocks:
-    """Gives each output of `call`, with the batches' rows one after another."""
+def predicting(built: Built, function: Callable[[Any], Any], trace: Trace, compile: str) -> Blocks:
+    """Gives each output of `function`, with the batches' rows one after another."""
     layers = built.layers
     replicas = Replicas(built.hardware, layers, graph=trace.graph)
+
+    def call(batch: Any) -> Any:
+        return inference_mode.call(function, batch)
+
     compiled = tf.function(call, jit_compile=True, autograph=False)
 
     def body(shares: Share, line: tf.Tensor, xla: bool) -> tuple[list[tf.Tensor], bool]:
-        with embeddings.checked(layers):
+        with embeddings.checked(layers), inference_mode.patched():
             each = replicas.each(lambda share: (compiled if xla else call)(share.batch), shares)
         return tf.nest.flatten(replicas.joined(each, shares)), True
 

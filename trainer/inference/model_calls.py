@@ -1,0 +1,86 @@
+"""Finds a model's inputs in a batch, which may also hold targets and weights."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import tensorflow as tf
+
+from trainer.backend import patching
+from trainer.model.built import Built
+
+Arguments = dict[int | str, Any]
+"""Those of a call, by position or keyword."""
+
+
+class _Reached(BaseException):
+    """Ends `loss` at its call of the model. It is no Exception, so Keras and the user's code let it pass."""
+
+
+def arguments_from_loss(built: Built, model: keras.Model, batch: Any, training: bool = False) -> Arguments:
+    """Runs `loss` as far as its first call of the model, and returns that call's arguments but for `training`."""
+    calls: list[Arguments] = []
+
+    def intercept(call: Callable, *positional: Any, **keywords: Any) -> None:
+        keywords.pop("training", None)
+        calls.append(dict([*enumerate(positional), *keywords.items()]))
+        raise _Reached
+
+    with patching.wrapped(model, "call", intercept), contextlib.suppress(_Reached):
+        built.loss(batch, training)
+    if not calls:
+        raise ValueError(f"loss() does not call the model {model.name!r}.")
+    uncast = functools.partial(_before_autocast, model)
+    return {key: tf.nest.map_structure(uncast, value) for key, value in calls[0].items()}
+
+
+def _before_autocast(model: keras.Model, value: Any) -> Any:
+    """Under mixed precision Keras has cast the inputs by the time that `call` gets them."""
+    was_cast = tf.is_tensor(value) and value.dtype == model.compute_dtype != model.variable_dtype
+    return tf.cast(value, model.variable_dtype) if was_cast else value
+
+
+def call(model: keras.Model, arguments: Arguments) -> Any:
+    positional = [value for key, value in arguments.items() if isinstance(key, int)]
+    keywords = {key: value for key, value in arguments.items() if isinstance(key, str)}
+    return model(*positional, **keywords, training=False)
+
+
+def ways_to_call(model: Any, spec: Any) -> list[Callable[[Any], Any]]:
+    """Data made for training has targets too, which the model cannot take."""
+
+    def with_all(batch: Any) -> Any:
+        return model(batch, training=False)
+
+    def without_targets(batch: Any) -> Any:
+        return model(batch[0], training=False)
+
+    def with_all_unless_stacked(batch: Any) -> Any:
+        outputs = with_all(batch)
+        if _was_stacked_unasked(batch):
+            raise TypeError("The model takes one tensor, and not a tuple.")
+        return outputs
+
+    if type(spec) is not tuple or len(spec) not in (2, 3):
+        return [with_all]
+    if isinstance(model, keras.Sequential) and not model.built:
+        return [without_targets]
+    inputs = getattr(model, "inputs", None) if model.built else None
+    if inputs is None:
+        return [without_targets] if _was_built_on_one_tensor(model) else [with_all_unless_stacked, without_targets]
+    takes_all = len(tf.nest.flatten(spec)) == len(tf.nest.flatten(inputs))
+    return [with_all if takes_all else without_targets]
+
+
+def _was_built_on_one_tensor(model: Any) -> bool:
+    shape = (model.get_build_config() or {}).get("input_shape")
+    return isinstance(shape, tuple | list) and bool(shape) and all(isinstance(size, int | None) for size in shape)
+
+
+def _was_stacked_unasked(batch: tuple) -> bool:
+    """An op that wants one tensor makes one of a tuple, if the shapes allow. `tf.stack` gives its op its own name."""
+    if not tf.is_symbolic_tensor(batch[0]):
+        return False
+    return any(op.type == "Pack" and "stack" not in op.name.rpartition("/")[2] for op in batch[0].consumers())
