@@ -31,6 +31,11 @@ class Traits:
         return False
 
     @property
+    def allows_nan(self) -> bool:
+        """Whether arrays may hold NaN, as targets that a loss masks do."""
+        return False
+
+    @property
     def takes_own_steps(self) -> bool:
         """Whether `loss` updates the weights itself in training. It then returns no values, and its metrics report."""
         return False

@@ -8,7 +8,7 @@ import tensorflow as tf
 
 from trainer.backend import compile_internals, internals
 from trainer.from_keras import batches, class_weights, losses
-from trainer.from_keras.metrics import ModelMetrics, StepLogs
+from trainer.from_keras.metrics import Latest, ModelMetrics, StepLogs
 from trainer.from_keras.names import Names
 from trainer.traits import Traits
 
@@ -25,6 +25,7 @@ class CompiledModel(Traits):
         class_weight: Mapping[Any, float] | None,
         batch_sizes: dict[str, int | None] | None = None,
         uses_train_step: bool = False,
+        allows_nan: bool = False,
     ) -> None:
         """`uses_train_step` runs the model's `train_step` even if that is Keras's stock one."""
         if isinstance(model, keras.Model):
@@ -34,19 +35,19 @@ class CompiledModel(Traits):
         if splits["train"] is None:
             raise TypeError("from_keras needs training data, such as (x, y) or a dataset; got None.")
         self._source, self._splits = model, splits
-        self._batch_sizes, self._uses_train_step = batch_sizes or {}, uses_train_step
+        self._batch_sizes, self._uses_train_step, self._allows_nan = batch_sizes or {}, uses_train_step, allows_nan
         self.class_weight = class_weights.checked(class_weight)
 
     def build(self) -> keras.Model:
         model = self._model()
-        self.names = Names(model)
-        self.metrics = ModelMetrics(model, self.names, reports_losses=overrides(model, "compute_loss"))
+        self.names, self.latest = Names(model), Latest()
+        self.metrics = ModelMetrics(model, self.names, self.latest, reports_losses=overrides(model, "compute_loss"))
         self.step_logs: dict[bool, StepLogs] = {}
         """By `training`, for each pass that runs the model's own method."""
         if self._uses_train_step or overrides(model, "train_step"):
-            self.step_logs[True] = StepLogs(model, self.names)
+            self.step_logs[True] = StepLogs(model, self.names, self.latest)
         if self.step_logs or overrides(model, "test_step"):
-            self.step_logs[False] = StepLogs(model, self.names)
+            self.step_logs[False] = StepLogs(model, self.names, self.latest)
         # Checkpoints of earlier releases lack both. Their schedule went on, and their order did not.
         self._steps_before = tf.Variable(_steps_taken(model), dtype=tf.int64, trainable=False)
         self._order_offset = tf.Variable(0, dtype=tf.int64, trainable=False)
@@ -92,6 +93,10 @@ class CompiledModel(Traits):
     def loss_has_penalties(self) -> bool:
         """A model's own `compute_loss` decides what becomes of `model.losses`."""
         return overrides(self.model, "compute_loss")
+
+    @property
+    def allows_nan(self) -> bool:
+        return self._allows_nan
 
     @property
     def takes_own_steps(self) -> bool:

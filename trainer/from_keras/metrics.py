@@ -12,11 +12,17 @@ from trainer.from_keras.names import Names
 from trainer.traits import FullNames
 
 
+class Latest:
+    """The model's metrics when they were last read. The Trainer resets them before Keras's callbacks would look."""
+
+    def __init__(self) -> None:
+        self.results: dict[str, Any] = {}
+        self.totals: list[tuple[Any, tf.Tensor]] = []
+
+
 class _Metrics:
-    def __init__(self, model: keras.Model, names: Names) -> None:
-        self._model, self._names = model, names
-        self.latest: dict[str, Any] = {}
-        """The last `result`, under Keras's names."""
+    def __init__(self, model: keras.Model, names: Names, latest: Latest) -> None:
+        self._model, self._names, self._latest = model, names, latest
 
     @property
     def variables(self) -> list[Any]:
@@ -26,16 +32,17 @@ class _Metrics:
         self._model.reset_metrics()
 
     def _named(self, results: dict[str, Any]) -> FullNames:
-        self.latest = results
+        self._latest.results = results
+        self._latest.totals = [(each, read(each)) for metric in self._model.metrics for each in metric.variables]
         return FullNames({self._names.steady(name): value for name, value in results.items()})
 
 
 class ModelMetrics(_Metrics):
     """All the metrics of a model as one. Which there are is only known at the first batch."""
 
-    def __init__(self, model: keras.Model, names: Names, reports_losses: bool) -> None:
+    def __init__(self, model: keras.Model, names: Names, latest: Latest, reports_losses: bool) -> None:
         """`reports_losses` is whether Keras's running mean of each output's loss is in use."""
-        super().__init__(model, names)
+        super().__init__(model, names, latest)
         self._reports_losses = reports_losses
 
     def reported(self) -> list[keras.Metric]:
@@ -53,8 +60,8 @@ class ModelMetrics(_Metrics):
 class StepLogs(_Metrics):
     """What a model's own `train_step` or `test_step` returns. Variables hold it, so that checkpoints do too."""
 
-    def __init__(self, model: keras.Model, names: Names) -> None:
-        super().__init__(model, names)
+    def __init__(self, model: keras.Model, names: Names, latest: Latest) -> None:
+        super().__init__(model, names, latest)
         self._last: dict[str, tf.Variable] = {}
 
     @property
