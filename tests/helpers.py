@@ -159,7 +159,7 @@ class CrashAfter(Callback):
 def crash(module, after, callbacks=(), **options):
     """Ends a run as SIGKILL would, with no last checkpoint."""
     try:
-        with mock.patch.object(Saver, "rescue", lambda self, is_whole: self.finish()):
+        with mock.patch.object(Saver, "rescue", lambda self, *_: self.finish()):
             fit(module, callbacks=[*callbacks, CrashAfter(after)], **options)
     except Crash:
         return

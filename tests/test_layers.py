@@ -10,6 +10,7 @@ import pytest
 from helpers import ROOT
 
 LAYERS = [
+    "masking",
     "messages",
     "intervals migration_hints pace",
     "arguments",

@@ -8,7 +8,7 @@ import attrs
 import keras
 
 from trainer import arguments
-from trainer.backend import files
+from trainer.checkpoints.directory import RunDirectory
 from trainer.history import History
 from trainer.module import Module
 
@@ -44,7 +44,9 @@ class Run:
     """What the present hook has given to `log`."""
     is_trial: bool = False
     """True in the short runs of `Trainer.verify`, where a callback should leave no trace outside `dir`."""
-    _note_output: Callable[[str], object] = attrs.field(default=str, repr=False)
+    _directory: RunDirectory = attrs.field(
+        default=attrs.Factory(lambda run: RunDirectory(run.dir, run.is_chief), takes_self=True), repr=False
+    )
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -80,20 +82,20 @@ class Run:
 
     def path(self, name: str | os.PathLike) -> str:
         """Where a file belongs. A relative name starts from `dir`, and in a trial so does any other."""
-        if self.is_trial:
-            parts = os.fspath(name).replace(":", "").split("/")
-            return os.path.join(self.dir, *(part for part in parts if part != ".."))
-        return os.path.join(self.dir, name)
+        return self._directory.path_of(self._confined(name))
 
     def write_file(self, name: str | os.PathLike, write: Callable[[str], object]) -> None:
-        """On the chief, has `write` fill a path, and puts that file in the run's directory whole or not at all.
+        """On the chief, has `write` make a file or a folder at a scratch path, and puts that in place whole.
 
-        Example: `run.write_file("latest.keras", run.module.model.save)`
+        A file of the user's in the run's directory is never replaced: the run's then gets another name, which `path`
+        gives. Example: `run.write_file("latest.keras", run.module.model.save)`
         """
-        if self.is_chief:
-            self._note_output(os.fspath(name))
-            with files.replacing(self.path(name)) as scratch:
-                write(scratch)
+        self._directory.write(self._confined(name), write)
+
+    def _confined(self, name: str | os.PathLike) -> str:
+        if not self.is_trial:
+            return os.fspath(name)
+        return os.path.join("", *(part for part in os.fspath(name).replace(":", "").split("/") if part != ".."))
 
     def keep_checkpoints(self, name: str, steps: Iterable[int]) -> None:
         """Spares the checkpoints of `steps`, best first, until the next call with this name. This step's is saved.
@@ -153,3 +155,27 @@ class Callback:
     def count_field(default: int | None, *, least: int = 1, **options: Any) -> Any:
         """An attrs field that takes a whole number as the Trainer's own do. Example: `Callback.count_field(3)`"""
         return arguments.count(default, least=least, **options)
+
+
+class LoopCallback(Callback):
+    """A callback that also has a say inside the loop, as Keras's callbacks need. It is private, and a run has one.
+
+    Its hooks may set rates and attributes that the traced step has read, and it must make those take effect itself.
+    """
+
+    def attach(self, built: Any, learner: Any) -> None:
+        """Once in each `fit`, before `set_state`."""
+
+    def is_due_before_steps(self, run: Run) -> bool:
+        return False
+
+    def before_steps(self, run: Run) -> None:
+        """Before a block of steps, and before its length is worked out from `every`."""
+
+    def validate(self, run: Run, evaluate: Callable[..., dict[str, float]]) -> dict[str, float]:
+        """A row's validation values. `run.metrics` has the training means so far."""
+        return evaluate()
+
+    def stops_at_bad_step(self, run: Run, loss: float) -> bool:
+        """Whether the run should stop there, and not raise."""
+        return False

@@ -8,6 +8,7 @@ import attrs
 
 from trainer.checkpoints import directory, format
 from trainer.checkpoints.store import Checkpoints
+from trainer.logs.flat import flatten
 
 
 def pyplot() -> Any:
@@ -28,6 +29,12 @@ class History:
     """The step at which each row ended."""
     settings: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
     """What `run.settings` was at the run's last start."""
+    epoch: list[int] = attrs.field(factory=list, repr=False)
+    """The epoch in which each row ended, from 0."""
+    timing: dict[str, float] = attrs.field(factory=dict, eq=False, repr=False)
+    """Seconds over all restarts: "total", "compiling", "steps", "input", "validation", "hooks" and "checkpoints"."""
+    params: dict[str, Any] = attrs.field(factory=dict, eq=False, repr=False)
+    """As in Keras: "epochs", "steps" in each, and "verbose"."""
 
     @classmethod
     def load(cls, run_dir: str | os.PathLike) -> "History":
@@ -36,15 +43,21 @@ class History:
         settings = directory.read_settings(path)
         state = Checkpoints(path).load(tensors=False)
         if state is not None:
-            progress = format.from_disk(state).loop
-            return cls(path, progress.history, progress.row_steps, settings)
+            saved = format.from_disk(state)
+            return cls(path, saved.loop.history, saved.loop.row_steps, settings, saved.loop.row_epochs, saved.timing)
         if not settings:
             raise FileNotFoundError(f"There is no run in {path}. Give the run_dir of a fit.")
-        return cls(path, *format.read_history(path), settings)
+        return cls(path, settings=settings, **format.read_history(directory.own_file(path, format.HISTORY_FILE)))
 
-    def add(self, step: int, row: dict[str, float]) -> None:
+    @property
+    def flat_settings(self) -> dict[str, Any]:
+        """The settings under dotted names, as a table or a logger wants them. Example: `{"module.width": 64}`"""
+        return flatten(self.settings)
+
+    def add(self, step: int, epoch: int, row: dict[str, float]) -> None:
         """A name that only some rows have is NaN in the others."""
         self.steps.append(step)
+        self.epoch.append(epoch)
         for column in self.history.values():
             column.append(math.nan)
         self.update_last_row(row)

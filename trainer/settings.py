@@ -80,12 +80,23 @@ def _splits(value: Any) -> tuple[str, ...]:
     return tuple(dict.fromkeys(splits))
 
 
-def _path(value: Any) -> str | None:
+def _path(value: Any, name: str = "run_dir") -> str | None:
     if value is None:
         return None
     if not isinstance(value, str | os.PathLike) or not os.fspath(value):
-        raise TypeError(f"run_dir must be a path; got {value!r}.")
+        raise TypeError(f"{name} must be a path; got {value!r}.")
     return os.path.expanduser(os.fspath(value))
+
+
+def _start_from(value: Any) -> str | tuple[str, str | int] | None:
+    if not isinstance(value, tuple | list):
+        return _path(value, "start_from")
+    if len(value) != 2 or value[0] is None:
+        raise ValueError(f'start_from must be a path, or a pair such as ("runs/a", "best") or ("runs/a", 1200); got {value!r}.')
+    path, which = str(_path(value[0], "start_from")), value[1]
+    if which is None:
+        return path
+    return path, which if isinstance(which, str) else arguments.to_count(which, "The step in start_from")
 
 
 def _callbacks(value: Any) -> tuple[Callback, ...]:
@@ -160,6 +171,8 @@ class Settings(_KnownNames):
     """If not given, one is drawn, which the run keeps."""
     run_dir: str | os.PathLike | None = attrs.field(default=None, converter=_path)
     """Where the run lives, and resumes from. If not given, a new folder in runs/."""
+    start_from: str | os.PathLike | tuple[str, str | int] | None = attrs.field(default=None, converter=_start_from)
+    """A run to branch from, alone or with "best" or a step; or a checkpoint's folder."""
     log_every: int | str | None = arguments.interval(100, "steps")
     """Steps between points in TensorBoard."""
     validate_every: int | str = arguments.interval("1 epoch", "steps", "epochs", optional=False)

@@ -36,20 +36,25 @@ class Folders:
         entries = set(files.entries(self.root))
         names = [name for name in entries if _NAME.fullmatch(name) and name + _MARKER not in entries]
         if not files.is_local(self.root):
-            # Format 1 had no markers. In a bucket, its killed saves left folders with no manifest.
+            # In a bucket, a folder with no manifest is what a killed save left.
             names = [name for name in names if self._has_manifest(name)]
         return sorted(names, key=_order)
 
-    def new_name(self, step: int) -> str:
+    def _new_name(self, step: int) -> str:
         """A second save at one step gets a name of its own, so that the first is safe until it is whole."""
         repeats = [_order(name)[1] for name in self.names() if step_of(name) == step]
         if repeats:
             return f"step-{step:09d}-{max(repeats) + 1}"
         return f"step-{step:09d}"
 
-    @contextlib.contextmanager
-    def adding(self, name: str) -> Iterator[str]:
+    def begin(self, step: int) -> str:
+        """The name of a new folder, which does not count until `finishing` has ended."""
+        name = self._new_name(step)
         self._mark(name)
+        return name
+
+    @contextlib.contextmanager
+    def finishing(self, name: str) -> Iterator[str]:
         try:
             yield self.path(name)
         except BaseException:

@@ -1,23 +1,24 @@
-"""The keys of a checkpoint's state. docs/checkpoints.md describes them for users.
+"""The state of a run: all that a checkpoint holds, as one record.
 
-To add one, add a field with the default that older checkpoints mean, and track it in `running/parts.py`. What a stream
-of data or a callback keeps under its key is its own.
+`fitting/parts.py` fills it and resumes from it. Every entry is the same on all hosts and is written by the chief, except
+the two that `Saved` marks as a host's own. To add an entry, add a field with the default that older checkpoints mean.
 """
 
 import json
-import os
 from typing import Any
 
 import attrs
+import tensorflow as tf
 
 from trainer.backend import files
+from trainer.checkpoints import migration
 from trainer.checkpoints.encoding import Growing
 
 ESSENTIAL_TO_THE_MODEL = ("weights/", "layer_state/")
 ESSENTIAL_TO_THE_RUN = (*ESSENTIAL_TO_THE_MODEL, "optimizer/")
 """Prefixes in `Saved.variables` whose variables must all be there on both sides."""
-MAY_COME_AND_GO = ("spikes/",)
-"""Those that start from their first value where a checkpoint lacks them, with nothing to tell."""
+MAY_COME_AND_GO = ("spikes/", "steps_before/")
+"""Prefixes of variables that keep their initial value where a checkpoint lacks them, with no warning."""
 
 HISTORY_FILE = "history.json"
 
@@ -25,13 +26,14 @@ HISTORY_FILE = "history.json"
 @attrs.frozen(kw_only=True)
 class Tally:
     row: dict[str, list[float]]
-    """For each name, the total and the weight of each of its terms, since the last row of the history,"""
+    """For each name, the total and the weight of each of its terms since the last row of the history."""
     point: dict[str, list[float]]
-    """and since the last point in TensorBoard."""
+    """The same since the last point in TensorBoard."""
     rates: dict[str, float]
     results: dict[str, float]
     norms: dict[str, float]
     skipped: int
+    has_steps: bool
 
 
 @attrs.frozen(kw_only=True)
@@ -40,60 +42,116 @@ class Progress:
     epoch: int
     step_epoch: int
     rate_scale: float
+    rate_factors: dict[str, float] = attrs.Factory(dict)
+    """What each class of callback has contributed to `rate_scale`."""
     stopped: bool
     metrics: dict[str, float]
     history: dict[str, list[float]]
     row_steps: list[int]
+    row_epochs: list[int]
     tally: Tally
     epoch_ended: bool
-    """`on_epoch_end` is still to run,"""
+    """Whether `on_epoch_end` is still to run."""
     step_hooks_due: bool = False
-    """and so is `on_step`."""
+    """Whether `on_step` is still to run."""
     points: list[tuple[int, dict[str, float]]] = attrs.Factory(list)
     """Those that are still to be logged."""
     bad_streak: int = 0
     kept_checkpoints: dict[str, list[int]] = attrs.Factory(dict)
 
 
+@attrs.frozen(eq=False)
+class Slices:
+    """One host's part of a sharded variable."""
+
+    shape: list[int]
+    pieces: list[tuple[int, Any]]
+    """Flat tensors, each with its offset in the flattened variable."""
+
+
 @attrs.frozen(kw_only=True)
 class Saved:
+    # The model and its optimizers.
     variables: dict[str, Any]
+    """Tensors by name. A sharded optimizer's slots are each host's own, as `Slices`, until they are read back whole."""
     averages: dict[str, str]
     """For each weight that `use_ema` averages, the name of the variable with its average."""
+    final: dict[str, Any] = attrs.Factory(dict)
+    """The variables that `on_end` changed. Inference uses these, and training goes on without them."""
     adapted: dict[str, Any] = attrs.Factory(dict)
     input_shapes: dict[str, list[int | None]] = attrs.Factory(dict)
     frames: list[list[str]] = attrs.Factory(list)
     trainable: dict[str, list[int]] | None = None
     """The flags, if a hook has changed them."""
+
+    # The place in the data.
+    training_data: dict[str, Any]
+    """Each host's own, where hosts read different shards."""
+    validation_data: dict[str, dict[str, Any]]
+
+    # The loop.
+    loop: Progress
+    callbacks: dict[str, Any]
+    absent_callbacks: list[tuple[str, dict[str, Any]]] = attrs.Factory(list)
+    """The states of callbacks that the run once had, kept in case they come back."""
+    timing: dict[str, float] = attrs.Factory(dict)
+
+    # What a resumed run is compared with. An entry that a checkpoint lacks is taken to be unchanged.
     identity: dict[str, Any]
-    """What must not change. An entry that a checkpoint lacks is taken to be unchanged, here and in the next two."""
+    """What must not change."""
     circumstances: dict[str, Any]
     """What may change, with a warning."""
-    scheduled: dict[str, list[list[float]]] = attrs.Factory(dict)
     rates: list[list[list[float]]]
     """Points of each optimizer's schedule."""
-    training_data: dict[str, Any]
-    validation_data: dict[str, dict[str, Any]]
-    callbacks: dict[str, Any]
-    loop: Progress
+    scheduled: dict[str, list[list[float]]] = attrs.Factory(dict)
+    settings: dict[str, Any] = attrs.Factory(dict)
 
 
 def to_disk(saved: Saved) -> dict[str, Any]:
+    """For a run whose whole state is on one host."""
+    state = _common(saved)
+    state["variables"] |= {name: _joined([slices]) for name, slices in _sharded(saved).items()}
+    return state
+
+
+def to_disk_by_host(saved: Saved) -> tuple[dict[str, Any], dict[str, Any]]:
+    """What the chief writes for all hosts, and what this host writes for itself."""
+    state = _common(saved)
+    slices = {name: attrs.asdict(each, recurse=False) for name, each in _sharded(saved).items()}
+    return state, {"slices": slices, "training_data": state.pop("training_data")}
+
+
+def from_disk(state: dict[str, Any], rank: int = 0, hosts: int = 1) -> Saved:
+    """The state for one of `hosts`. If another number of hosts wrote it, each gets the chief's place in the data."""
+    state = migration.upgraded_state(state)
+    if parts := state.get("hosts"):
+        state["training_data"] = parts[rank if len(parts) == hosts else 0]["training_data"]
+        whole = {name: _joined([Slices(**part["slices"][name]) for part in parts]) for name in parts[0]["slices"]}
+        state["variables"] = state["variables"] | whole
+    loop = state["loop"] | {"tally": _known(Tally, state["loop"]["tally"])}
+    return _known(Saved, state | {"loop": _known(Progress, loop)})
+
+
+def _common(saved: Saved) -> dict[str, Any]:
     loop = attrs.asdict(saved.loop, recurse=False)
     loop["tally"] = attrs.asdict(saved.loop.tally, recurse=False)
     loop["history"] = {name: Growing(column) for name, column in saved.loop.history.items()}
-    loop["row_steps"] = Growing(saved.loop.row_steps)
-    return attrs.asdict(saved, recurse=False) | {"loop": loop}
+    loop["row_steps"], loop["row_epochs"] = Growing(saved.loop.row_steps), Growing(saved.loop.row_epochs)
+    variables = {name: value for name, value in saved.variables.items() if not isinstance(value, Slices)}
+    return attrs.asdict(saved, recurse=False) | {"format": migration.FORMAT, "loop": loop, "variables": variables}
 
 
-def from_disk(state: dict[str, Any]) -> Saved:
-    state = dict(state)
-    if "data" in state:  # Format 1 had every split under one key.
-        splits = dict(state.pop("data"))
-        state["training_data"] = splits.pop("train")
-        state["validation_data"] = splits
-    loop = state["loop"] | {"tally": _known(Tally, state["loop"]["tally"])}
-    return _known(Saved, state | {"loop": _known(Progress, loop)})
+def _sharded(saved: Saved) -> dict[str, Slices]:
+    return {name: value for name, value in saved.variables.items() if isinstance(value, Slices)}
+
+
+def _joined(parts: list[Slices]) -> tf.Tensor | None:
+    """None where the checkpoint was read without its tensors."""
+    pieces = [piece for _, piece in sorted((each for part in parts for each in part.pieces), key=lambda each: each[0])]
+    if any(piece is None for piece in pieces):
+        return None
+    with files.on_this_host():
+        return tf.reshape(tf.concat(pieces, 0), parts[0].shape)
 
 
 def _known(kind: Any, values: dict[str, Any]) -> Any:
@@ -101,14 +159,10 @@ def _known(kind: Any, values: dict[str, Any]) -> Any:
     return kind(**{name: value for name, value in values.items() if name in attrs.fields_dict(kind)})
 
 
-def write_history(path: str, history: dict[str, list[float]], steps: list[int]) -> None:
+def write_history(path: str, fields: dict[str, Any]) -> None:
     """`HISTORY_FILE`, for a run that writes no checkpoints."""
-    files.write(path, json.dumps({"history": history, "row_steps": steps}))
+    files.write(path, json.dumps(fields))
 
 
-def read_history(directory: str) -> tuple[dict[str, list[float]], list[int]]:
-    path = os.path.join(directory, HISTORY_FILE)
-    if not files.exists(path):
-        return {}, []
-    stored = json.loads(files.read(path))
-    return stored["history"], stored["row_steps"]
+def read_history(path: str) -> dict[str, Any]:
+    return migration.upgraded_history(json.loads(files.read(path))) if files.exists(path) else {}

@@ -1,4 +1,4 @@
-"""One checkpoint's folder: its tensors, and the manifest that names and checks all else. See docs/checkpoints.md."""
+"""One checkpoint's folder: its tensors, and the manifest that names and checks all else. See docs/formats.md."""
 
 import json
 import os
@@ -7,15 +7,21 @@ from typing import Any
 from trainer.backend import files
 from trainer.checkpoints import bundles
 from trainer.checkpoints.bundles import Damaged
-from trainer.checkpoints.encoding import Snapshot
+from trainer.checkpoints.encoding import Snapshot, decode
+from trainer.checkpoints.migration import FORMAT, upgraded_manifest
 from trainer.checkpoints.shared import Shared, files_used
 
-FORMAT = 2
 FILE = "checkpoint.json"
-_ABSENT_FROM_FORMAT_1: dict[str, Any] = {"shared": [], "frozen": {}, "lists": {}}
 
 
-def write(folder: str, snapshot: Snapshot, shared: Shared) -> None:
+def write_part(folder: str, rank: int, snapshot: Snapshot) -> dict[str, Any]:
+    """Writes one host's own tensors, and returns its entry for the manifest."""
+    tensor_files = bundles.write(_part_prefix(folder, rank), snapshot.tensors)
+    return {"files": tensor_files, "tensors": bundles.types(snapshot.tensors), "state": snapshot.tree}
+
+
+def write(folder: str, snapshot: Snapshot, shared: Shared, parts: list[dict[str, Any]]) -> None:
+    """`parts` are the entries of the hosts' own parts, which are already on the disk."""
     frozen = shared.write_frozen(snapshot.frozen)
     lists = shared.write_lists(snapshot.lists)
     tensor_files = bundles.write(os.path.join(folder, "tensors"), snapshot.tensors)
@@ -26,21 +32,33 @@ def write(folder: str, snapshot: Snapshot, shared: Shared) -> None:
         "tensors": bundles.types(snapshot.tensors),
         "frozen": frozen,
         "lists": lists,
+        "hosts": parts,
         "state": snapshot.tree,
     }
     files.write(os.path.join(folder, FILE), json.dumps({"sha256": _checksum(body), **body}))
 
 
-def read(folder: str, shared: Shared, tensors: bool) -> Snapshot:
+def read(folder: str, shared: Shared, tensors: bool) -> Any:
+    """The state, with the hosts' own parts under "hosts" if it has any."""
     try:
         body = _read_body(folder)
         snapshot = Snapshot(body["state"], lists=shared.read_lists(body["lists"]))
         if tensors:
             snapshot.tensors = bundles.read(os.path.join(folder, "tensors"), body["files"], body["tensors"])
             snapshot.frozen = shared.read_frozen(body["frozen"])
+        parts = [_read_part(folder, rank, entry, tensors) for rank, entry in enumerate(body["hosts"])]
     except FileNotFoundError as error:
         raise Damaged(str(error)) from error
-    return snapshot
+    return decode(snapshot) | {"hosts": parts} if parts else decode(snapshot)
+
+
+def _read_part(folder: str, rank: int, entry: dict[str, Any], tensors: bool) -> Any:
+    stored = bundles.read(_part_prefix(folder, rank), entry["files"], entry["tensors"]) if tensors else {}
+    return decode(Snapshot(entry["state"], stored))
+
+
+def _part_prefix(folder: str, rank: int) -> str:
+    return os.path.join(folder, f"host-{rank}")
 
 
 def shared_files(folder: str) -> list[str]:
@@ -66,7 +84,7 @@ def _read_body(folder: str) -> dict[str, Any]:
     checksum = body.pop("sha256", None)
     if checksum != _checksum(body):
         raise Damaged(f"{FILE} fails its checksum")
-    return _ABSENT_FROM_FORMAT_1 | body
+    return upgraded_manifest(body)
 
 
 def _checksum(body: dict[str, Any]) -> str:

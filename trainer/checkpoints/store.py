@@ -1,11 +1,14 @@
 """A run's checkpoints: each is whole or absent, written in the background, and checked when read."""
 
+import math
 import os
 import shutil
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from trainer.backend import files
+from trainer.backend.workers import Team
 from trainer.checkpoints import directory as run_directory
 from trainer.checkpoints import encoding, manifest
 from trainer.checkpoints.background import Background
@@ -13,6 +16,8 @@ from trainer.checkpoints.bundles import Damaged
 from trainer.checkpoints.folders import Folders, step_of
 from trainer.checkpoints.shared import Shared
 from trainer.messages import warn
+
+_INTACT = "The older checkpoints are intact. "
 
 
 class Checkpoints:
@@ -41,7 +46,7 @@ class Checkpoints:
             name = untried[-1]
             path = self._folders.path(name)
             try:
-                snapshot = manifest.read(path, self._shared, tensors)
+                state = manifest.read(path, self._shared, tensors)
             except Damaged as fault:
                 if name in self._folders.names():  # Or else a live run has just pruned it.
                     faults[name] = f"{path} is damaged ({fault})"
@@ -52,7 +57,7 @@ class Checkpoints:
                 self._damaged = list(faults)
             if step is None or self.newest is None:
                 self.newest = path
-            return encoding.decode(snapshot)
+            return state
         if faults:
             raise OSError(
                 f"No checkpoint can be read: {'; '.join(faults.values())}. Nothing was changed. "
@@ -60,31 +65,36 @@ class Checkpoints:
             )
         return None
 
-    def check_room(self, size: int) -> None:
-        """Raises now if a checkpoint of so many bytes could not be written."""
+    def room(self) -> float:
+        """The bytes that this run's checkpoints may take, with those that they take now. Raises if none can be written."""
         with files.writing(self._root):
             probe = self._folders.path(files.PARTIAL)
             files.touch(probe)
             files.remove(probe)
         if not files.is_local(self._root):
-            return
-        free = shutil.disk_usage(self._root).free
-        if free < size:
-            raise OSError(
-                f"A checkpoint needs {size / 1e6:,.0f} MB, but the disk of {self._root} has {free / 1e6:,.0f} MB free. "
-                "Free some space, or choose another run_dir."
-            )
+            return math.inf
+        taken = sum(path.stat().st_size for path in Path(self._root).rglob("*") if path.is_file())
+        return shutil.disk_usage(self._root).free + taken
 
     def save(self, step: int, state: dict[str, Any], kept: Iterable[int] = ()) -> None:
         """Takes a snapshot and begins to write it. Pruning spares the steps in `kept`, and does not count them."""
-        self.wait()  # First, so that there is never more than one snapshot in memory.
-        spared = set(kept)
-        lost = (spared & self._unwritten) - {step}
-        if lost:  # Only a run that goes on from an older checkpoint will come to that step again.
-            raise OSError(f"Step {step} is not saved, as it must keep step {min(lost)}, which could not be written.")
-        snapshot = encoding.encode(state)
-        self._unwritten.add(step)
-        self._background.start(lambda: self._write(step, snapshot, spared))
+        snapshot, spared = self._snapshot(step, state, kept)
+        self._background.start(lambda: self._write(self._begin(step), snapshot, spared, []))
+
+    def save_together(
+        self, team: Team, step: int, state: dict[str, Any], own: dict[str, Any], kept: Iterable[int] = ()
+    ) -> None:
+        """Every host calls it, and writes its `own` part. The chief commits the manifest once all have."""
+        name = None
+        if team.is_chief:
+            snapshot, spared = self._snapshot(step, state, kept)
+            name = self._begin(step)
+        folder = self._folders.path(team.gather(name)[0])
+        with files.writing(self._root, _INTACT):
+            part = manifest.write_part(folder, team.rank, encoding.encode(own))
+        parts = team.gather(part)
+        if name:
+            self._background.start(lambda: self._write(name, snapshot, spared, parts))
 
     def poll(self) -> None:
         """Raises if a write has failed. It never waits."""
@@ -105,20 +115,36 @@ class Checkpoints:
             )
         return [name for name in names if step_of(name) == step]
 
-    def _write(self, step: int, snapshot: encoding.Snapshot, spared: set[int]) -> None:
+    def _snapshot(self, step: int, state: dict[str, Any], kept: Iterable[int]) -> tuple[encoding.Snapshot, set[int]]:
+        self.wait()  # First, so that there is never more than one snapshot in memory.
+        spared = set(kept)
+        lost = (spared & self._unwritten) - {step}
+        if lost:  # Only a run that goes on from an older checkpoint will come to that step again.
+            raise OSError(
+                f"Cannot save step {step}: it must keep step {min(lost)}, whose checkpoint failed to write. "
+                "Check the disk and rerun."
+            )
+        snapshot = encoding.encode(state)
+        self._unwritten.add(step)
+        return snapshot, spared
+
+    def _begin(self, step: int) -> str:
         self._check_directory()
-        with files.writing(self._root, "The older checkpoints are intact. "):
+        with files.writing(self._root, _INTACT):
             self._folders.clear_debris()
             while self._damaged:
                 self._folders.set_aside(self._damaged[-1])
                 self._damaged.pop()
-            name = self._folders.new_name(step)
-            self._needs.pop(name, None)
-            with self._folders.adding(name) as folder:
-                manifest.write(folder, snapshot, self._shared)
-                self._check_directory()
+            name = self._folders.begin(step)
+        self._needs.pop(name, None)
+        return name
+
+    def _write(self, name: str, snapshot: encoding.Snapshot, spared: set[int], parts: list[dict[str, Any]]) -> None:
+        with files.writing(self._root, _INTACT), self._folders.finishing(name) as folder:
+            manifest.write(folder, snapshot, self._shared, parts)
+            self._check_directory()
         self.newest = folder
-        self._unwritten.discard(step)
+        self._unwritten.discard(step_of(name))
         with files.writing(self._root, f"{name} is whole, but older checkpoints could not be removed. "):
             run_directory.mark_saved(self._directory)
             self._prune(name, spared)

@@ -13,15 +13,21 @@ from trainer.checks import divergence
 from trainer.fitting.learner import Learner
 from trainer.fitting.stepper import Block
 from trainer.model.built import Built
+from trainer.inference.totals import Totals
+from trainer.setup import Setup
 from trainer.traced.columns import NO_NORM
 from trainer.traced.objective import Objective
 
 
 class BadSteps:
-    def __init__(self, run: Run, built: Built, objective: Objective, learner: Learner, allowed: int) -> None:
-        self._run, self._built, self._objective, self._learner = run, built, objective, learner
-        self.allowed = allowed
-        """How many in a row may be skipped."""
+    def __init__(self, run: Run, setup: Setup, learner: Learner) -> None:
+        self._run, self._built, self._objective, self._learner = run, setup.built, setup.objective, learner
+        self._allowed = setup.settings.max_bad_steps
+
+    def loss(self, step: Block) -> float:
+        sums = Totals(self._learner.layout.places)
+        sums.add(step.records.sums)
+        return sums.means().get("loss", math.nan)
 
     def error(self, step: Block, batches: Sequence[divergence.Batch], bad_weight: str | None) -> FloatingPointError:
         """Call it with the state from before the step."""
@@ -40,8 +46,8 @@ class BadSteps:
             sentences.append(f"The step's batch is in {self._run.dir}/{name}.")
         except OSError as failure:
             sentences.append(f"The step's batch could not be written: {failure}")
-        if self.allowed:
-            sentences.append(f"It is bad step {self.allowed + 1} in a row; a larger max_bad_steps would skip it too.")
+        if self._allowed:
+            sentences.append(f"It is bad step {self._allowed + 1} in a row; a larger max_bad_steps would skip it too.")
         else:
             sentences.append("With max_bad_steps=1 or more, the run skips such a step and goes on.")
         return FloatingPointError(" ".join(sentences))

@@ -1,139 +1,218 @@
-"""Makes the parts of a run. Each is tracked in the run's state as soon as it is made, which resumes it."""
+"""The live parts of a run. `make` resumes them from a checkpoint, and `Parts.state` turns them into the next one."""
 
-from typing import Any, NamedTuple
+import os
+from collections.abc import Iterable
+from typing import Any
 
-import tensorflow as tf
+import attrs
 
-from trainer.backend.variables import read
+from trainer.backend.variables import Partitioned, raw, read
+from trainer.backend.workers import Team
 from trainer.callback import Run
 from trainer.checkpoints import format
-from trainer.checkpoints.directory import RunDirectory
+from trainer.checkpoints.directory import RunDirectory, read_settings
 from trainer.data import Stream
+from trainer.fitting import description
+from trainer.fitting.callback_states import CallbackStates
 from trainer.fitting.feed import Feed
 from trainer.fitting.learner import Learner, make_learner
-from trainer.fitting.progress import Progress
-from trainer.fitting.tally import Tally
+from trainer.fitting.progress import Progress, new_progress
+from trainer.fitting.timing import Stopwatch
 from trainer.history import History
 from trainer.inference.evaluation import Evaluator
 from trainer.model import adapted, loading
-from trainer.resuming import comparison
-from trainer.resuming.state import RunState
+from trainer.resuming import comparison, setting_changes
+from trainer.resuming.origin import Origin
+from trainer.resuming.state import Checkpoint
+from trainer.settings import Settings
 from trainer.setup import Setup
 
 
-class Data(NamedTuple):
+@attrs.define(eq=False, kw_only=True)
+class Parts:
+    setup: Setup
+    directory: RunDirectory
     feed: Feed
-    validation: dict[str, Stream]
-    caveats: list[str]
-    """Why a resumed run would not see the same batches. They are looked for at a run's first start."""
+    learner: Learner
+    evaluators: dict[str, Evaluator]
+    progress: Progress
+    callback_states: CallbackStates
+    stopwatch: Stopwatch
+    resumes: bool
+    """Whether the run goes on from a checkpoint of its own."""
+    trainable: dict[str, list[int]] | None = None
+    """The flags, if a hook has changed them."""
+    final: dict[str, Any] = attrs.Factory(dict)
+    """For a run that was found finished, what its `on_end` changed when it did finish."""
+    identity: dict[str, Any]
+    circumstances: dict[str, Any] = attrs.Factory(dict)
 
     @property
-    def training(self) -> Stream:
-        return self.feed.stream
+    def run(self) -> Run:
+        return self.progress.run
+
+    @property
+    def settings(self) -> Settings:
+        return self.setup.settings
+
+    @property
+    def team(self) -> Team:
+        return self.setup.built.hardware.team
+
+    @property
+    def streams(self) -> dict[str, Stream]:
+        return {"train": self.feed.stream} | {split: each.stream for split, each in self.evaluators.items()}
+
+    @property
+    def state_is_on_several_hosts(self) -> bool:
+        """Then no host can write a checkpoint without the others."""
+        if len(self.team.names) == 1:
+            return False
+        is_sharded = any(isinstance(variable, Partitioned) for variable in self.learner.variables().values())
+        return is_sharded or getattr(self.feed.stream, "state_is_local", False)
+
+    def snapshot(self) -> dict[str, Any]:
+        """The entries of the state that a hook or a validation can change. A variable is copied only when written."""
+        callbacks, absent_callbacks = self.callback_states.get_state()
+        return {
+            "variables": {name: _value(variable) for name, variable in self.learner.variables().items()},
+            "averages": self.learner.names_of_averages(),
+            "trainable": self.trainable,
+            "validation_data": {split: each.stream.get_state() for split, each in self.evaluators.items()},
+            "loop": self.progress.get_state(),
+            "callbacks": callbacks,
+            "absent_callbacks": absent_callbacks,
+            "identity": self.identity,
+        }
+
+    def state(self, snapshot: dict[str, Any] | None = None) -> format.Saved:
+        """As it is now, or as it was at a snapshot of this step."""
+        built, planner = self.setup.built, self.learner.planner
+        moment = max(self.run.step, 1), self.progress.step_epoch
+        return format.Saved(
+            **(snapshot or self.snapshot()),
+            adapted=adapted.tables(built.module),
+            input_shapes=adapted.input_shapes(built.module),
+            frames=built.past.frames,
+            training_data=self.feed.get_state(),
+            timing=self.stopwatch.totals(),
+            circumstances=self.circumstances,
+            rates=[rates.sample(*moment) for rates in planner.rates.values()],
+            scheduled={name: values.sample(*moment) for name, values in planner.scheduled.items()},
+            settings=self.run.settings,
+        )
+
+    def follow_trainable(self) -> None:
+        """After a hook has changed which weights train."""
+        with self.stopwatch.measuring("compiling"):
+            self.learner.follow_trainable()
+        self.trainable = self.setup.built.trainable_flags().get_state()
+        self.identity = _identity(self.setup, self.learner, self.feed.stream)
+        self.run.optimizer = self.learner.optimizers.as_given()
+
+    def variable_bytes(self, names: Iterable[str] | None = None) -> int:
+        """What those variables, or all, take in a checkpoint."""
+        named = self.learner.variables()
+        chosen = named.values() if names is None else map(named.__getitem__, names)
+        return sum(variable.shape.num_elements() * raw(variable).dtype.size for variable in chosen)
+
+    def describe(self, checkpoint: Checkpoint | None) -> None:
+        """Fills in the settings and the circumstances. Call it once the compile mode is known."""
+        setup, learner, run = self.setup, self.learner, self.run
+        self.circumstances = comparison.circumstances(
+            setup.settings, setup.built, learner.optimizers, self.streams, learner.mode
+        )
+        settings = description.as_json(setup.settings, setup.built, learner, setup.seed, self.feed.stream.batch_size)
+        if checkpoint is not None:
+            before = checkpoint.saved.settings or read_settings(os.path.dirname(os.path.dirname(checkpoint.path)))
+            settings = before or settings if run.already_finished else setting_changes.noted(before, settings, run.step)
+        run.history.settings = settings
+
+    def changes_since(self, saved: format.Saved) -> list[str]:
+        ignored = ("devices", "compile mode") if self.progress.is_done else ()  # A finished run opens anywhere.
+        now = {name: value for name, value in self.circumstances.items() if name not in ignored}
+        planner = self.learner.planner
+        return comparison.changes(saved, now, planner.rates, planner.scheduled, self.learner.variables())
 
 
-def data(setup: Setup, state: RunState) -> Data:
-    settings = setup.settings
+def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History, stopwatch: Stopwatch) -> Parts:
+    """It writes nothing, so a checkpoint that is refused leaves the directory and the module as they were."""
+    saved = origin.checkpoint.saved if origin.checkpoint else None
+    with stopwatch.measuring("input"):
+        training, validation = _open_data(setup, origin)
+    with stopwatch.measuring("compiling"):
+        learner = make_learner(setup, training, saved.trainable if saved else None)
+        _load_variables(setup, origin, learner, training)
+        evaluators = {split: Evaluator(setup, stream) for split, stream in validation.items()}
+    progress = new_progress(setup, learner, evaluators, directory, history)
+    parts = Parts(
+        setup=setup,
+        directory=directory,
+        feed=Feed(training),
+        learner=learner,
+        evaluators=evaluators,
+        progress=progress,
+        callback_states=CallbackStates(progress.run.callbacks),
+        stopwatch=stopwatch,
+        resumes=saved is not None and not origin.is_branch,
+        identity=_identity(setup, learner, training),
+    )
+    progress.loop_callback.attach(setup.built, learner)
+    if saved is None:
+        progress.tally.reset_metrics()
+    else:
+        _resume(parts, saved)
+    return parts
+
+
+def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]:
     training = setup.stream("train", training=True)
     validation = setup.validation_streams()
     setup.warn_of_unused_batch_size()
-    if state.checkpoint:
-        differences = comparison.data_differences(state.checkpoint.saved.identity, training)
-        comparison.refuse_another_run(state.checkpoint.path, differences)
-    feed = Feed(training)
-    shows_bar = settings.progress and setup.built.hardware.team.is_chief
-
-    def validation_state() -> dict[str, Any]:
-        return {split: stream.get_state() for split, stream in validation.items()}
-
-    def resume_validation(saved: dict[str, Any]) -> None:
-        for split, stream in validation.items():
-            if split in saved:
-                stream.set_state(saved[split], shows_bar)
-
-    state.track("validation_data", validation_state, resume_validation)
-    state.track("training_data", feed.get_state, lambda saved: training.set_state(saved, shows_bar), steady=True)
-    caveats = []
-    if not state.resumes:
-        caveats = [caveat for stream in [*validation.values(), training] for caveat in stream.caveats()]
-    return Data(feed, validation, caveats)
+    if origin.checkpoint is None:
+        return training, validation
+    saved = origin.checkpoint.saved
+    if not origin.is_branch:
+        comparison.refuse_another_run(origin.checkpoint.path, comparison.data_differences(saved.identity, training))
+    elif not comparison.has_the_same_data(saved, training, setup.seed):
+        return training, validation
+    shows_bar = setup.settings.progress and setup.built.hardware.team.is_chief
+    for split in validation.keys() & saved.validation_data.keys():
+        validation[split].set_state(saved.validation_data[split], shows_bar)
+    training.set_state(saved.training_data, shows_bar)
+    return training, validation
 
 
-def learner(setup: Setup, state: RunState, stream: Stream) -> Learner:
-    """Refuses another run's checkpoint before the module keeps any of it."""
-    built, checkpoint = setup.built, state.checkpoint
-    learner = make_learner(setup, stream, checkpoint.saved.trainable if checkpoint else None)
-    if checkpoint:
-        identity = comparison.identity(setup.settings, built, learner.optimizers, stream, setup.seed)
-        misfits = loading.misfits(checkpoint.saved.variables, learner.variables(), format.ESSENTIAL_TO_THE_RUN)
-        differences = comparison.differences(checkpoint.saved.identity, identity) + list(misfits.values())[:1]
-        comparison.refuse_another_run(checkpoint.path, differences)
-        setup.finish_resuming(learner.variables())
-    built.past.seed = setup.seed
-
-    # The set-up has loaded these, as the verbs that only read need them too.
-    state.track("variables", lambda: {name: read(variable) for name, variable in learner.variables().items()})
-    state.track("averages", learner.names_of_averages)
-    state.track("adapted", lambda: adapted.tables(built.module), steady=True)
-    state.track("input_shapes", lambda: adapted.input_shapes(built.module), steady=True)
-    state.track("frames", lambda: built.past.frames, steady=True)
-    return learner
+def _load_variables(setup: Setup, origin: Origin, learner: Learner, training: Stream) -> None:
+    if origin.checkpoint is not None:
+        path, saved = origin.checkpoint
+        variables, identity = learner.variables(), _identity(setup, learner, training)
+        comparison.refuse_another_model(path, saved, identity, variables)
+        misfits = list(loading.misfits(saved.variables, variables, format.ESSENTIAL_TO_THE_RUN).values())
+        if not origin.is_branch:
+            comparison.refuse_another_run(path, comparison.differences(saved.identity, identity) + misfits[:1])
+        elif not comparison.keeps_the_optimizer(saved.identity, identity, misfits):
+            variables = {name: each for name, each in variables.items() if not name.startswith("optimizer")}
+        setup.finish_resuming(variables)
+    setup.built.past.seed = setup.seed
 
 
-def progress(
-    setup: Setup,
-    state: RunState,
-    learner: Learner,
-    evaluators: dict[str, Evaluator],
-    directory: RunDirectory,
-    history: History,
-) -> Progress:
-    tally = Tally(
-        learner.layout.places,
-        learner.trace.metrics,
-        learner.planner.reported_names,
-        [group.tag("gradient_norm") for group in learner.optimizers.groups],
-        learner.scaling,
-        may_skip=setup.settings.max_bad_steps > 0,
-    )
-    if not state.resumes:
-        tally.reset_metrics()
-    names = [*learner.layout.names, *tally.results()]
-    for split, evaluator in evaluators.items():
-        names += [f"{split}_{name}" for name in evaluator.names]
-    run = Run(
-        module=setup.built.module,
-        optimizer=learner.optimizers.as_given(),
-        dir=directory.path,
-        is_chief=setup.built.hardware.team.is_chief,
-        writer=tf.summary.create_noop_writer(),
-        history=history,
-        names=names + learner.planner.reported_names,
-        callbacks=tuple(setup.settings.callbacks),
-        note_output=directory.note_output,
-    )
-    progress = Progress(run, tally, learner.length)
-    state.track("loop", progress.get_state, progress.set_state)
+def _resume(parts: Parts, saved: format.Saved) -> None:
+    run, progress = parts.run, parts.progress
+    progress.set_state(saved.loop)
     run.already_finished = progress.is_done
-    return progress
+    parts.trainable = saved.trainable
+    parts.callback_states.set_state(saved.callbacks, saved.absent_callbacks)
+    parts.stopwatch.earlier = run.history.timing = saved.timing
+    if run.already_finished:
+        parts.final = saved.final
 
 
-def circumstances(setup: Setup, state: RunState, data: Data, learner: Learner, progress: Progress) -> list[str]:
-    """Returns what has changed since the checkpoint."""
-    streams = {"train": data.training, **data.validation}
-    now = comparison.circumstances(setup.settings, setup.built, learner.optimizers, streams, learner.mode)
+def _identity(setup: Setup, learner: Learner, training: Stream) -> dict[str, Any]:
+    return comparison.identity(setup.settings, setup.built, learner.optimizers, training, setup.seed)
 
-    def samples(schedules: dict[str, Any]) -> dict[str, list[list[float]]]:
-        step = max(progress.run.step, 1)
-        return {name: schedule.sample(step, progress.step_epoch) for name, schedule in schedules.items()}
 
-    state.track("circumstances", lambda: now, steady=True)
-    state.track("rates", lambda: list(samples(learner.planner.rates).values()), steady=True)
-    state.track("scheduled", lambda: samples(learner.planner.scheduled), steady=True)
-    if state.checkpoint is None:
-        return []
-    ignored = ("devices", "compile mode") if progress.is_done else ()  # A finished run may be opened anywhere.
-    compared = {name: value for name, value in now.items() if name not in ignored}
-    return comparison.changes(
-        state.checkpoint.saved, compared, learner.planner.rates, learner.planner.scheduled, learner.variables()
-    )
+def _value(variable: Any) -> Any:
+    if isinstance(variable, Partitioned):
+        return format.Slices(list(variable.shape), list(variable.own_slices().items()))
+    return read(variable)

@@ -1,4 +1,4 @@
-"""Writes checkpoints: when they are due, and when a run ends with an error."""
+"""Writes checkpoints: when they are due, when a run ends with an error, and with what `on_end` changed."""
 
 import contextlib
 import math
@@ -7,66 +7,57 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
+import tensorflow as tf
 
 from trainer.backend import variables
-from trainer.backend.workers import Team
-from trainer.callback import Run
 from trainer.checkpoints import format
 from trainer.checkpoints.encoding import Frozen
 from trainer.checkpoints.store import Checkpoints
-from trainer.resuming.state import RunState
+from trainer.fitting.parts import Parts
 
 _SPARE_MOST_BYTES, _SPARE_SHARE_OF_TIME, _COPIED_BYTES_A_SECOND = 512 << 20, 0.02, 1e9
 
 
 class Saver:
-    def __init__(
-        self,
-        run: Run,
-        state: RunState,
-        checkpoints: Checkpoints | None,
-        team: Team,
-        unchanging: Callable[[], list[str]],
-        flush_logs: Callable[[], None],
-    ) -> None:
-        """`checkpoints` is None where none are wanted. `unchanging` names the variables that no step writes."""
-        self._run, self._state, self._checkpoints, self._team = run, state, checkpoints, team
-        self._unchanging, self._flush_logs = unchanging, flush_logs
+    def __init__(self, parts: Parts, checkpoints: Checkpoints | None, flush_logs: Callable[[], None]) -> None:
+        """`checkpoints` is None where none are wanted."""
+        self._parts, self._run, self._team = parts, parts.run, parts.team
+        self._checkpoints, self._flush_logs = checkpoints, flush_logs
+        self._needs_all_hosts = parts.state_is_on_several_hosts
+        self._writes = checkpoints is not None and (self._team.is_chief or self._needs_all_hosts)
         # A weight may be meant to hold inf, as a mask does. One that is trained may not.
-        self._healthy = [weight for weight in run.weights if weight.trainable or variables.is_finite(weight)]
+        self._healthy = [weight for weight in self._run.weights if weight.trainable or variables.is_finite(weight)]
         self._snapshot: dict[str, Any] | None = None
         self._spare: format.Saved | None = None
-        self._next_spare_at = 0.0
+        self._next_spare_at = math.inf if self._needs_all_hosts or not self._writes else 0.0
         self.doing = "while training on data('train')"
         self.has_unsaved_work = False
-
-    @property
-    def newest(self) -> str | None:
-        return self._checkpoints.newest if self._checkpoints else None
 
     def first_bad_weight(self) -> str | None:
         return next((weight.path for weight in self._healthy if not variables.is_finite(weight)), None)
 
     def save(self) -> None:
-        """It may return while the files are still being written."""
-        bad = self.first_bad_weight()
-        if bad:
-            raise FloatingPointError(
-                f"A weight is not finite at step {self._run.step}: {bad}. Lower the rate, or set clip_norm."
-            )
-        if not self._checkpoints:
-            self._write_history()
-        elif self._team.is_chief:
-            self._write(self._checkpoints, self._state.whole())
+        """Every worker calls it. It may return while the files are still being written."""
+        with self._parts.stopwatch.measuring("checkpoints"):
+            if bad := self.first_bad_weight():
+                if self._run.stopped and self._parts.progress.loop_callback.stops_at_bad_step(self._run, math.nan):
+                    return
+                raise FloatingPointError(
+                    f"A weight is not finite at step {self._run.step}: {bad}. Lower the rate, or set clip_norm."
+                )
+            if not self._checkpoints:
+                self._write_history()
+            elif self._writes:
+                self._write(self._parts.state())
         self.has_unsaved_work = False
 
     def keep_spare(self) -> None:
         """Now and then holds the whole state in memory, for a step that may raise when it is half done."""
         began = time.monotonic()
-        if not self._checkpoints or not self._team.is_chief or began < self._next_spare_at or self.first_bad_weight():
+        if began < self._next_spare_at or self.first_bad_weight():
             return
-        self._spare = self._state.whole()
-        size = sum(value.shape.num_elements() * value.dtype.size for value in self._spare.variables.values())
+        self._spare = self._parts.state()
+        size = self._parts.variable_bytes()
         cost = time.monotonic() - began + size / _COPIED_BYTES_A_SECOND  # The next step copies what it writes.
         self._next_spare_at = began + cost / _SPARE_SHARE_OF_TIME
         if size > _SPARE_MOST_BYTES:
@@ -79,50 +70,81 @@ class Saver:
     def finish(self) -> None:
         """Returns when the last checkpoint is whole."""
         if self._checkpoints:
-            self._checkpoints.wait()
-            self._team.gather(None)  # No worker may leave, and so end the chief, in the middle of a save.
-
-    def _write_history(self) -> None:
-        """In place of a checkpoint, so that `History.load` has something to read."""
-        history = self._run.history
-        self._run.write_file(
-            format.HISTORY_FILE, lambda path: format.write_history(path, history.history, history.steps)
-        )
+            with self._parts.stopwatch.measuring("checkpoints"):
+                self._checkpoints.wait()
+                self._team.gather(None)  # No worker may leave, and so end the chief, in the middle of a save.
 
     @contextlib.contextmanager
     def redone_after_an_error(self, doing: str) -> Iterator[None]:
         """If the body raises, the state from before it is the one that is saved, so a resumed run does it again."""
         usual, self.doing = self.doing, doing
-        if self._checkpoints and self._team.is_chief:
-            self._snapshot = self._state.snapshot()
+        if self._writes:
+            self._snapshot = self._parts.snapshot()
         yield
         self._snapshot, self.doing = None, usual
 
-    def rescue(self, is_whole: bool) -> str:
+    @contextlib.contextmanager
+    def keeping_the_final_model(self) -> Iterator[None]:
+        """Around `on_end`, with the model's averaged weights in place. What it changes goes into the last checkpoint."""
+        parts, named = self._parts, self._parts.setup.built.variables()
+        snapshot = parts.snapshot() if self._writes and self._run.callbacks else None
+        parts.learner.take_averages()
+        before = {name: variables.read(variable) for name, variable in named.items()} if self._run.callbacks else {}
+        yield
+        final = {name: variables.read(named[name]) for name, old in before.items() if not _holds(named[name], old)}
+        final = {name: value for name, value in final.items() if not variables.is_seed(named[name])}
+        if not final:  # A finished run may be opened without the callback that chose its weights.
+            for name in parts.final.keys() & named.keys():
+                named[name].assign(parts.final[name])
+        is_stored = final.keys() == parts.final.keys() and all(_holds(named[n], parts.final[n]) for n in final)
+        is_news = bool(final) and not is_stored and not self.first_bad_weight()
+        if self._checkpoints and self._team.gather(is_news)[0]:
+            with contextlib.suppress(*[OSError] if self._run.already_finished else []):  # It may be read-only.
+                if self._writes:
+                    self._write(attrs.evolve(parts.state(snapshot), final=final))
+                self.finish()
+
+    def rescue(self, is_whole: bool, is_on_all_hosts: bool) -> str:
         """Saves what can be saved after an error, and returns a sentence on where the run can go on from."""
         if not self._checkpoints:
             with contextlib.suppress(OSError):
                 self._write_history()
             return "No weights were saved, as checkpoint_every is None."
-        if not self._team.is_chief:
-            return "The chief saves what it can."
+        can_save = self._writes and (is_on_all_hosts or not self._needs_all_hosts)
         failure = ""
         try:
-            if is_whole and self.has_unsaved_work and self._run.step and not self.first_bad_weight():
-                self._write(self._checkpoints, self._state.whole(self._snapshot))
+            if can_save and is_whole and self.has_unsaved_work and self._run.step and not self.first_bad_weight():
+                self._write(self._parts.state(self._snapshot))
             elif self._spare is not None:
-                self._write(self._checkpoints, self._spare)
+                self._write(self._spare)
             self._checkpoints.wait()
         except Exception as error:
             failure = f"Saving then failed too: {error} "
-        if self.newest is None:
+        if not self._team.is_chief:
+            return "The chief saves what it can."
+        if self._checkpoints.newest is None:
             return f"{failure}There is no checkpoint yet."
-        return f"{failure}The last good checkpoint is {self.newest}, and the same script goes on from there."
+        return f"{failure}The last good checkpoint is {self._checkpoints.newest}, and the same script goes on from there."
 
-    def _write(self, checkpoints: Checkpoints, saved: format.Saved) -> None:
+    def _write(self, saved: format.Saved) -> None:
+        assert self._checkpoints is not None
         self._spare = None
-        frozen = {name: Frozen(saved.variables[name]) for name in self._unchanging() if name in saved.variables}
-        saved = attrs.evolve(saved, variables=saved.variables | frozen)
+        unchanging = [name for name in self._parts.learner.names_of_unchanging_weights() if name in saved.variables]
+        saved = attrs.evolve(saved, variables=saved.variables | {n: Frozen(saved.variables[n]) for n in unchanging})
         kept = [step for steps in saved.loop.kept_checkpoints.values() for step in steps]
         self._flush_logs()
-        checkpoints.save(saved.loop.step, format.to_disk(saved), kept)
+        if self._needs_all_hosts:
+            self._checkpoints.save_together(self._team, saved.loop.step, *format.to_disk_by_host(saved), kept)
+        else:
+            self._checkpoints.save(saved.loop.step, format.to_disk(saved), kept)
+
+    def _write_history(self) -> None:
+        """In place of a checkpoint, so that `History.load` has something to read."""
+        history, timing = self._run.history, self._parts.stopwatch.totals()
+        fields = {"history": history.history, "steps": history.steps, "epoch": history.epoch, "timing": timing}
+        self._run.write_file(format.HISTORY_FILE, lambda path: format.write_history(path, fields))
+
+
+def _holds(variable: Any, value: tf.Tensor) -> bool:
+    now = variables.read(variable)
+    return now.shape == value.shape and bool(tf.reduce_all((now == value) | (now != now)))

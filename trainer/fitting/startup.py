@@ -1,30 +1,36 @@
 """Between the set-up and the first step: the last checks, and then the first writes."""
 
+import math
 import os
 
 from trainer import intervals
-from trainer.backend.variables import raw
-from trainer.callback import Run
-from trainer.checkpoints.directory import RunDirectory
 from trainer.checkpoints.store import Checkpoints
 from trainer.checks import hooks as hook_checks
 from trainer.checks import uncalled_methods
 from trainer.fitting import description
-from trainer.fitting.learner import Learner
-from trainer.fitting.parts import Data
-from trainer.fitting.progress import Progress
+from trainer.fitting.parts import Parts
 from trainer.fitting.reporter import Reporter
 from trainer.messages import warn
 from trainer.model import adapted
-from trainer.setup import Setup
+from trainer.resuming import comparison
+from trainer.resuming.origin import Origin
 
 
-def check(setup: Setup, data: Data, learner: Learner, progress: Progress, resumes: bool) -> None:
-    settings, checks = setup.settings, setup.checks
-    if not resumes:
-        for caveat in [*data.caveats, *checks.caveats(learner.trace, learner.update_graphs)]:
+def check(parts: Parts, origin: Origin) -> None:
+    """Also traces and compiles the step, as some faults show only then."""
+    setup, settings, learner, progress = parts.setup, parts.settings, parts.learner, parts.progress
+    checks = setup.checks
+    if origin.is_branch and progress.is_last_step:
+        raise ValueError(
+            f"start_from is at step {parts.run.step}, after {parts.run.epoch} epochs, so the branch has nothing to "
+            "train. Its max_steps and max_epochs count from the parent's start: raise them."
+        )
+    if not parts.resumes:
+        caveats = [caveat for stream in reversed(parts.streams.values()) for caveat in stream.caveats()]
+        for caveat in [*caveats, *checks.caveats(learner.trace, learner.update_graphs)]:
             warn(f"{caveat}. As it is, a resumed run goes on from the right place, but will not be the same run.")
-        checks.warn_of_a_warm_start(progress.run.dir)
+    if origin.checkpoint is None:
+        checks.warn_of_a_warm_start(parts.run.dir)
     hook_checks.check_callbacks(settings.callbacks)
     functions = [settings.optimizer, settings.schedule, *(settings.update or ())]
     for message in uncalled_methods.methods(setup.built.module, settings.callbacks, functions):
@@ -32,34 +38,59 @@ def check(setup: Setup, data: Data, learner: Learner, progress: Progress, resume
     if not learner.length.has_epochs and intervals.parse(settings.checkpoint_every).epochs:
         warn("The data is endless, so no epoch ends to save at. Give checkpoint_every in steps or minutes.")
     if not progress.is_done:
-        checks.warn_of_doubts(learner.trace, data.training, setup.built.hardware.replicas, settings.accumulate)
-        learner.planner.check()
+        with parts.stopwatch.measuring("compiling"):
+            checks.warn_of_doubts(learner.trace, parts.feed.stream, setup.built.hardware.replicas, settings.accumulate)
+            learner.planner.check()
+            learner.prepare()
+        checks.warn_of_counting_updates()
+    parts.describe(origin.checkpoint)
+    if origin.checkpoint is not None and parts.resumes:
+        _tell_of_changes(parts, "; ".join(parts.changes_since(origin.checkpoint.saved)))
+    comparison.check_workers(parts.team, parts.identity)
 
 
-def tell_of_changes(progress: Progress, changes: list[str]) -> None:
-    listed = "; ".join(changes)
-    if progress.is_done:
-        warn(description.already_finished(progress.run, progress.length, listed))
+def _tell_of_changes(parts: Parts, changes: str) -> None:
+    if parts.progress.is_done:
+        warn(description.already_finished(parts.run, parts.progress.length, changes))
     elif changes:
-        warn(f"This run differs from the one that it resumes at step {progress.run.step}: {listed}.")
+        warn(f"This run differs from the one that it resumes at step {parts.run.step}: {changes}.")
 
 
-def open_directory(
-    setup: Setup, learner: Learner, run: Run, directory: RunDirectory, store: Checkpoints | None, resumes: bool
-) -> None:
-    directory.begin(setup.seed, resumes, saves=store is not None)
-    directory.write_settings(run.settings)
+def open_directory(parts: Parts, store: Checkpoints | None) -> None:
+    parts.directory.begin(parts.setup.seed, parts.resumes, saves=store is not None)
+    parts.directory.write_settings(parts.run.settings)
     if store is not None:
-        variables = learner.variables().values()
-        store.check_room(sum(variable.shape.num_elements() * raw(variable).dtype.size for variable in variables))
-        adapted.tables(run.module)  # What cannot be saved raises now, and not at the first checkpoint.
+        _check_room(parts, store.room())
+        adapted.tables(parts.run.module)  # What cannot be saved raises now, and not at the first checkpoint.
 
 
-def open_logs(setup: Setup, data: Data, learner: Learner, run: Run, reporter: Reporter) -> None:
-    if setup.settings.log_every is not None:
-        reporter.events.open(run.dir, run.step, ["train", *data.validation])
+def _check_room(parts: Parts, room: float) -> None:
+    """A checkpoint is deleted only once the next is whole. Frozen weights are stored once."""
+    learner, settings = parts.learner, parts.settings
+    frozen = parts.variable_bytes(learner.names_of_unchanging_weights())
+    each = parts.variable_bytes() - frozen
+    every, steps = intervals.parse(settings.checkpoint_every), learner.length.steps
+    period = every.steps or (every.epochs or 0) * (learner.length.epoch_steps or 0)
+    saves = math.ceil(steps / period) if steps and period else None
+    most = min(settings.keep_checkpoints + 1, saves or math.inf)
+    if frozen + most * each <= room:
+        return
+    message = (
+        f"The disk of {parts.run.dir} has room for {room / 1e6:,.0f} MB of checkpoints. One takes "
+        f"{(frozen + each) / 1e6:,.0f} MB, and with keep_checkpoints={settings.keep_checkpoints} there are up to {most} "
+        "at a time. Free some space, lower keep_checkpoints, or choose another run_dir."
+    )
+    if saves or frozen + each > room:
+        raise OSError(message)
+    warn(message)  # The run may end before it has saved so often.
+
+
+def open_logs(parts: Parts, reporter: Reporter) -> None:
+    run, learner = parts.run, parts.learner
+    if parts.settings.log_every is not None:
+        reporter.events.open(run.dir, run.step, list(parts.streams))
         run.writer = reporter.events.writer
         results = [name for name in run.names if name not in learner.planner.reported_names]
         name = os.path.basename(os.path.normpath(run.dir))
         reporter.events.describe(name, run.step, run.settings, reporter.tags(results), learner.trace.graph)
-    description.announce(reporter.console, setup.settings, setup.built, learner, run.step, run.history.run_dir)
+    description.announce(reporter.console, parts.settings, parts.setup.built, learner, run.step, run.history.run_dir)

@@ -1,11 +1,11 @@
 """What the steps have reported: since the last row of the history, and since the last point in TensorBoard."""
 
+import collections
 import math
-from collections.abc import Mapping, Sequence
 
-import keras
-import numpy as np
-
+from trainer.backend import memory
+from trainer.backend.hardware import Hardware
+from trainer.fitting.learner import Learner
 from trainer.checkpoints import format
 from trainer.fitting.stepper import Block
 from trainer.inference import totals
@@ -14,18 +14,13 @@ from trainer.traced.columns import NO_NORM
 
 
 class Tally:
-    def __init__(
-        self,
-        places: Mapping[str, range],
-        metrics: Mapping[str, keras.Metric],
-        reported_names: Sequence[str],
-        norm_names: Sequence[str],
-        scaling: LossScaling | None,
-        may_skip: bool,
-    ) -> None:
-        self._metrics, self._reported_names, self._norm_names = metrics, reported_names, norm_names
-        self._scaling, self._may_skip = scaling, may_skip
-        self.row, self._point = totals.Totals(places), totals.Totals(places)
+    def __init__(self, learner: Learner, hardware: Hardware, may_skip: bool) -> None:
+        layout, groups = learner.layout, learner.optimizers.groups
+        self._metrics, self._reported_names = learner.trace.metrics, learner.planner.reported_names
+        self._norm_names = [group.tag("gradient_norm") for group in groups]
+        self._hardware, self._scaling, self._may_skip = hardware, learner.scaling, may_skip
+        self._tokens_column = layout.size + layout.places[groups[0].loss][0] if learner.counts_tokens else None
+        self.row, self._point = totals.Totals(layout.places), totals.Totals(layout.places)
         self.rates: dict[str, float] = {}
         """Those of the last step, and its `Scheduled` values."""
         self.last_results: dict[str, float] = {}
@@ -33,9 +28,12 @@ class Tally:
         self._norms: dict[str, float] = {}
         """Each optimizer's last one since the last point."""
         self._skipped = 0
-        self._timed = np.zeros(3)  # Steps, examples and seconds.
+        self._has_steps = False
+        """Whether a step was taken since the last point."""
+        self._timed: collections.Counter[str] = collections.Counter()
+        """What this process has counted since the last point."""
 
-    def add(self, block: Block, seconds: float) -> None:
+    def add(self, block: Block, seconds: float, input_seconds: float) -> None:
         """A block that ends badly has skipped its last step."""
         records = block.records
         counted = block.edges[-2] if block.ends_badly else block.edges[-1]
@@ -47,7 +45,10 @@ class Tally:
             if its_turns.size:
                 self._norms[name] = float(its_turns[-1])
         self._skipped += int(records.overflowed.sum() + records.bad.sum())
-        self._timed += (block.steps, records.rows.sum(), seconds)
+        self._has_steps = True
+        self._timed.update(steps=block.steps, examples=records.rows.sum(), seconds=seconds, input=input_seconds)
+        if self._tokens_column is not None:
+            self._timed.update(tokens=records.sums[:counted, self._tokens_column].sum())
 
     def results(self) -> dict[str, float]:
         return totals.results(self._metrics)
@@ -68,7 +69,7 @@ class Tally:
 
     def end_point(self, results: dict[str, float]) -> dict[str, float]:
         """The next point of each curve, or nothing if there has been no step since the last."""
-        if not self._norms:
+        if not self._has_steps:
             return {}
         point = self._point.means() | results | self.rates
         point |= {name: norm for name, norm in self._norms.items() if math.isfinite(norm)}
@@ -76,13 +77,21 @@ class Tally:
             point["loss_scale"] = float(self._scaling.scale.numpy())
         if self._scaling or self._may_skip:
             point["skipped_steps"] = self._skipped
-        steps, examples, seconds = self._timed.tolist()
-        if seconds:
-            point |= {"steps_per_second": steps / seconds, "examples_per_second": examples / seconds}
+        point |= {tag: value for tag, value in self._usage().items() if tag not in point}
         self._point.reset()
-        self._norms = {}
-        self._timed = np.zeros(3)
+        self._norms, self._has_steps = {}, False
+        self._timed.clear()
         return point
+
+    def _usage(self) -> dict[str, float]:
+        timed, seconds = self._timed, self._timed["seconds"]
+        if not seconds:
+            return {}
+        usage = {f"{unit}_per_second": timed[unit] / seconds for unit in ("steps", "examples", "tokens") if unit in timed}
+        usage["input_wait"] = timed["input"] / seconds
+        if peak := memory.peak_bytes(self._hardware):
+            usage["memory"] = peak
+        return {tag: float(value) for tag, value in usage.items()}
 
     def get_state(self) -> format.Tally:
         return format.Tally(
@@ -92,10 +101,11 @@ class Tally:
             results=dict(self.last_results),
             norms=dict(self._norms),
             skipped=self._skipped,
+            has_steps=self._has_steps,
         )
 
     def set_state(self, saved: format.Tally) -> None:
         self.row.set_state(saved.row)
         self._point.set_state(saved.point)
         self.rates, self.last_results = saved.rates, saved.results
-        self._norms, self._skipped = saved.norms, saved.skipped
+        self._norms, self._skipped, self._has_steps = saved.norms, saved.skipped, saved.has_steps

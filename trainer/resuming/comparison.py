@@ -1,5 +1,6 @@
 """Whether a checkpoint belongs to the run that finds it, and what has changed since."""
 
+import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,12 +9,13 @@ from trainer.backend.workers import Team
 from trainer.checkpoints import format
 from trainer.checks.hooks import plain_attributes
 from trainer.data import Stream
-from trainer.logs.masking import masked
-from trainer.messages import difference
+from trainer.masking import masked
+from trainer.messages import difference, warn
 from trainer.model import hyperparameters, loading
 from trainer.model.built import Built
 from trainer.model.optimizers import Optimizers
 from trainer.model.rates import Rates
+from trainer.resuming.state import Checkpoint
 from trainer.settings import Settings
 
 _NOT_SETTINGS = ("name", "seed", "autocast", "supports_jit")
@@ -29,7 +31,6 @@ def identity(settings: Settings, built: Built, optimizers: Optimizers, stream: S
         "set of trainable weights": [i for i, weight in enumerate(built.weights) if id(weight) in trained],
         "optimizer": kinds,
         **stream.identity(),
-        "accumulate": settings.accumulate,
         "steps_per_epoch": settings.steps_per_epoch,
         "seed": seed,
     }
@@ -39,7 +40,9 @@ def circumstances(
     settings: Settings, built: Built, optimizers: Optimizers, streams: dict[str, Stream], mode: str
 ) -> dict[str, Any]:
     """These may change, but the run is then not the one that it would have been."""
+    batch_size = streams["train"].batch_size
     found = {
+        "number of examples in a step": batch_size and batch_size * settings.accumulate,
         "devices": str(built.hardware),
         "compile mode": mode,
         "precision": built.policy.name,
@@ -56,9 +59,21 @@ def circumstances(
                 found[f"optimizer's {key}{suffix}"] = value
     for split, stream in streams.items():
         found[f"contents of the {'training' if split == 'train' else repr(split)} data"] = stream.contents()
-    for name, value in masked(hyperparameters.values(built.module, built.past.hyperparameter_names)).items():
-        found[f"module's {name}"] = value
-    return found | dict(_layer_settings(built))
+    return found | _of_the_module(built, hyperparameters.comparable(built.module, built.past.hyperparameter_names))
+
+
+def warn_of_another_module(built: Built, checkpoint: Checkpoint) -> None:
+    """For the verbs that only read. Arrays are left out, as those may be new data to read."""
+    plain = masked(hyperparameters.values(built.module, built.past.hyperparameter_names))
+    if found := differences(checkpoint.saved.circumstances, _of_the_module(built, plain)):
+        warn(
+            f"The module differs from the one that {checkpoint.path} was trained with: {'; '.join(found)}. "
+            "For the results of that run, make it with the same arguments."
+        )
+
+
+def _of_the_module(built: Built, attributes: dict[str, Any]) -> dict[str, Any]:
+    return {f"module's {name}": value for name, value in attributes.items()} | dict(_layer_settings(built))
 
 
 def _layer_settings(built: Built) -> Iterator[tuple[str, Any]]:
@@ -87,12 +102,37 @@ def check_workers(team: Team, facts: dict[str, Any]) -> None:
     team.require_same(shared, "Run the same script, with the same arguments and data, on each.")
 
 
-def refuse_another_run(path: str, differences: list[str]) -> None:
-    if differences:
+def refuse_another_model(path: str, saved: format.Saved, identity: dict[str, Any], variables: dict[str, Any]) -> None:
+    misfits = loading.misfits(saved.variables, variables, format.ESSENTIAL_TO_THE_MODEL)
+    found = differences(saved.identity, {"model": identity["model"]})
+    found += [text for name, text in misfits.items() if not name.startswith("optimizer")][:1]
+    if found:
         raise ValueError(
-            f"{path} is from another run: {'; '.join(differences)}. Nothing was changed. Put that back to resume, or "
-            "use a new run_dir. Trainer.restore loads the weights alone."
+            f"{path} is from another run: {'; '.join(found)}. Nothing was changed. Put that model back to go on from "
+            "it, or use a new run_dir to start again."
         )
+
+
+def refuse_another_run(path: str, differences: list[str]) -> None:
+    """For differences that a branch may have."""
+    if differences:
+        run_dir = os.path.dirname(os.path.dirname(path))
+        raise ValueError(
+            f"{path} is from another run: {'; '.join(differences)}. Nothing was changed. Put that back to resume. To go "
+            f"on from its weights with this change, use a new run_dir with start_from={run_dir!r}."
+        )
+
+
+def has_the_same_data(saved: format.Saved, training: Stream, seed: int) -> bool:
+    """Whether a branch can keep its parent's place. Another seed gives another order."""
+    contents = {"contents of the training data": training.contents()}
+    found = data_differences(saved.identity, training) + differences(saved.circumstances, contents)
+    return not found and seed == saved.identity["seed"]
+
+
+def keeps_the_optimizer(before: dict[str, Any], now: dict[str, Any], misfits: list[str]) -> bool:
+    """Whether a branch can keep its parent's optimizer state."""
+    return not misfits and all(before[name] == now[name] for name in ("optimizer", "set of trainable weights"))
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:

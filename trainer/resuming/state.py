@@ -1,50 +1,62 @@
-"""The one record of a run's state: for each key of the format, where its value comes from and goes back to."""
+"""A checkpoint that has been read, and how one is chosen: the newest, by its step, by a name, or by its folder."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+import os
+from typing import NamedTuple
 
-from trainer.checkpoints import format
+from trainer import arguments
+from trainer.backend import files
+from trainer.backend.workers import Team
+from trainer.checkpoints import format, manifest
+from trainer.checkpoints.shared import Shared
+from trainer.checkpoints.store import Checkpoints
+from trainer.messages import suggest
 
 
 class Checkpoint(NamedTuple):
     path: str
     saved: format.Saved
 
+    @classmethod
+    def read(cls, run_dir: str, which: str | int | None = None, team: Team | None = None) -> "Checkpoint | None":
+        """`which` is a step, or a name such as "best". None where the run has never saved."""
+        return cls.of_store(Checkpoints(run_dir), _step(run_dir, which), team)
 
-class RunState:
-    def __init__(self, checkpoint: Checkpoint | None) -> None:
-        self.checkpoint = checkpoint
-        """The one that the run resumes from, until `forget_checkpoint`."""
-        self.resumes = checkpoint is not None
-        self._changing: dict[str, Callable[[], Any]] = {}
-        self._steady: dict[str, Callable[[], Any]] = {}
+    @classmethod
+    def of_store(cls, store: Checkpoints, step: int | None = None, team: Team | None = None) -> "Checkpoint | None":
+        state = store.load(step)
+        return None if state is None else cls(str(store.newest), _for_host(state, team))
 
-    def track(
-        self,
-        key: str,
-        get_state: Callable[[], Any],
-        set_state: Callable[[Any], None] | None = None,
-        *,
-        steady: bool = False,
-    ) -> None:
-        """Puts a part into every checkpoint, and resumes it at once if the run has one.
+    @classmethod
+    def of_folder(cls, folder: str, team: Team | None = None) -> "Checkpoint":
+        folder = files.absolute(folder).rstrip("/")
+        try:
+            return cls(folder, _for_host(manifest.read(folder, Shared(os.path.dirname(folder)), True), team))
+        except manifest.Damaged as fault:
+            raise OSError(
+                f"{folder} cannot be read ({fault}). A checkpoint's folder needs checkpoints/shared/ beside it."
+            ) from fault
 
-        A `steady` part is one that neither hooks nor validation change, so a `snapshot` can do without it.
-        """
-        parts = self._steady if steady else self._changing
-        parts[key] = get_state
-        if self.checkpoint is not None and set_state is not None:
-            set_state(getattr(self.checkpoint.saved, key))
 
-    def forget_checkpoint(self) -> None:
-        """It holds a copy of every variable."""
-        self.checkpoint = None
+def is_checkpoint_folder(path: str) -> bool:
+    return files.exists(os.path.join(path, manifest.FILE))
 
-    def snapshot(self) -> dict[str, Any]:
-        """Cheap: a variable's value is copied only when it is next written."""
-        return {key: get_state() for key, get_state in self._changing.items()}
 
-    def whole(self, snapshot: dict[str, Any] | None = None) -> format.Saved:
-        """As it is now, or as it was at a snapshot of this step."""
-        steady = {key: get_state() for key, get_state in self._steady.items()}
-        return format.Saved(**(snapshot or self.snapshot()), **steady)
+def _for_host(state: dict, team: Team | None) -> format.Saved:
+    return format.from_disk(state, team.rank, len(team.names)) if team else format.from_disk(state)
+
+
+def _step(run_dir: str, which: str | int | None) -> int | None:
+    if which is None:
+        return None
+    if not isinstance(which, str):
+        return arguments.to_count(which, "checkpoint")
+    if which.strip().isdecimal():
+        return int(which)
+    newest = Checkpoints(run_dir).load(tensors=False)
+    if newest is None:
+        return None
+    kept = {name.lower(): steps for name, steps in format.from_disk(newest).loop.kept_checkpoints.items() if steps}
+    if which.lower() in kept:
+        return kept[which.lower()][0]
+    hint = suggest(which, kept) if kept else "Train with callbacks.BestCheckpoint, or give a step."
+    raise ValueError(f"The run in {run_dir} keeps no checkpoint under the name {which!r}. {hint}")

@@ -1,0 +1,48 @@
+"""Turns what formats 1 and 2 stored into what the present format would have. No other file knows of those."""
+
+import math
+from typing import Any
+
+from trainer.masking import masked
+
+FORMAT = 3
+
+
+def upgraded_manifest(body: dict[str, Any]) -> dict[str, Any]:
+    return {"shared": [], "frozen": {}, "lists": {}, "hosts": []} | body
+
+
+def upgraded_history(stored: dict[str, Any]) -> dict[str, Any]:
+    if "row_steps" not in stored:
+        return stored
+    return {"history": stored["history"], "steps": stored["row_steps"], "epoch": list(range(len(stored["row_steps"])))}
+
+
+def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:
+    state = dict(state)
+    if "data" in state:
+        _from_format_1(state)
+    if "format" not in state:
+        _from_format_2(state)
+    return state
+
+
+def _from_format_1(state: dict[str, Any]) -> None:
+    splits = dict(state.pop("data"))
+    state["training_data"] = splits.pop("train")
+    state["validation_data"] = splits
+
+
+def _from_format_2(state: dict[str, Any]) -> None:
+    loop, identity = dict(state["loop"]), dict(state["identity"])
+    batch_size, accumulate = identity.get("batch size"), identity.pop("accumulate")
+    circumstances = masked(state["circumstances"]) | {"number of examples in a step": batch_size and batch_size * accumulate}
+    loop["tally"] = loop["tally"] | {"has_steps": bool(loop["tally"]["norms"])}
+
+    # It did not say which callback had scaled the rate. Of the stock ones, only this one does.
+    loop["rate_factors"] = {"ReduceOnPlateau" if "ReduceOnPlateau-0" in state["callbacks"] else "": loop["rate_scale"]}
+
+    batches = identity.get("number of batches") or math.ceil(identity.get("number of examples", 0) / (batch_size or 1))
+    epoch_steps = identity["steps_per_epoch"] or math.ceil(batches / accumulate) or loop["step"] / max(loop["epoch"], 1)
+    loop["row_epochs"] = [min(int((step - 1) / epoch_steps), loop["step_epoch"]) for step in loop["row_steps"]]
+    state |= {"loop": loop, "identity": identity, "circumstances": circumstances}

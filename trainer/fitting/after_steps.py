@@ -1,0 +1,94 @@
+"""What is due after a block of steps, in order: the logs, `on_step`, validation and its row, and `on_epoch_end`.
+
+All of it follows from saved state, so a resumed run makes up whatever a signal or an error cut short.
+"""
+
+import functools
+import math
+from collections.abc import Callable
+
+from trainer.checks import hooks as hook_checks
+from trainer.fitting.hooks import Hooks
+from trainer.fitting.parts import Parts
+from trainer.fitting.reporter import Reporter
+from trainer.fitting.saver import Saver
+from trainer.fitting.signals import Interrupted, Signals
+from trainer.messages import warn
+
+
+class InterruptedEverywhere(Interrupted):
+    """All workers have heard the signal, at the same place."""
+
+
+class AfterSteps:
+    def __init__(self, parts: Parts, hooks: Hooks, saver: Saver, reporter: Reporter, signals: Signals) -> None:
+        self._parts, self._run, self._progress = parts, parts.run, parts.progress
+        self._hooks, self._saver, self._reporter, self._signals = hooks, saver, reporter, signals
+
+    def catch_up(self) -> None:
+        """All that is due at the present step, but for a checkpoint."""
+        run, progress, stopwatch = self._run, self._progress, self._parts.stopwatch
+        self._hooks.log_points()
+        if progress.step_hooks_due:
+            with stopwatch.measuring("hooks"), self._saver.redone_after_an_error("in a callback's on_step"):
+                progress.step_hooks_due = False
+                run.metrics = progress.tally.so_far()
+                self._hooks.call("on_step", self._hooks.due_after_step())
+        if progress.validate_every.ends_at(run.step, run.epoch, progress.epoch_ended) or progress.is_last_step:
+            self._end_row()
+        if progress.epoch_ended:
+            with stopwatch.measuring("hooks"):
+                self._end_epoch()
+        if progress.is_last_step:  # A hook may just have stopped the run.
+            self._end_row()
+            progress.add_training_point(progress.tally.last_results)
+        self._hooks.log_points()
+
+    def _end_row(self) -> None:
+        run, progress, saver = self._run, self._progress, self._saver
+        if not progress.row_is_open:
+            return
+        with (
+            self._parts.stopwatch.measuring("validation"),
+            saver.redone_after_an_error("in validation"),
+            self._parts.learner.averaged(bool(run.callbacks)),
+        ):
+            run.metrics = progress.tally.so_far()
+            validation = progress.loop_callback.validate(run, self._validate)
+            progress.end_row(validation)
+            self._reporter.console.row(run.step, progress.step_epoch + 1, run.metrics)
+            saver.doing = "in a callback's on_validation"
+            self._hooks.call("on_validation")
+        self._hooks.log_points()
+        self._reporter.events.flush(urgent=False)
+
+    def _validate(self, each_batch: Callable | None = None) -> dict[str, float]:
+        parts, values = self._parts, {}
+        for split, evaluator in parts.evaluators.items():
+            self._saver.doing = f"while validating on data({split!r})"
+            run = evaluator.run if each_batch is None else functools.partial(evaluator.run, each_batch=each_batch)
+            with parts.feed.stream.hold():
+                results = run(self._listen)
+            for group in parts.learner.optimizers.groups:
+                if not math.isfinite(results.get(group.loss, 0)):
+                    warn(f"The validation {group.loss} is not finite at step {self._run.step}. Check data({split!r}).")
+            values |= {f"{split}_{name}": value for name, value in results.items()}
+        return values
+
+    def _listen(self, batches: int) -> None:
+        """A signal does not wait for a long validation."""
+        if heard := max(self._parts.team.gather(self._signals.heard)):
+            self._signals.heard = self._signals.heard or heard
+            raise InterruptedEverywhere
+
+    def _end_epoch(self) -> None:
+        run, progress = self._run, self._progress
+        if not run.callbacks:
+            progress.epoch_ended = False
+            return
+        with self._saver.redone_after_an_error("in a callback's on_epoch_end"):
+            progress.epoch_ended = False
+            if progress.row_is_open:
+                run.metrics = progress.tally.so_far()
+            with hook_checks.scored_weights_unchanged(run.weights if progress.is_at_a_kept_step else []):
+                self._hooks.call("on_epoch_end")
