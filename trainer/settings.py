@@ -92,7 +92,9 @@ def _start_from(value: Any) -> str | tuple[str, str | int] | None:
     if not isinstance(value, tuple | list):
         return _path(value, "start_from")
     if len(value) != 2 or value[0] is None:
-        raise ValueError(f'start_from must be a path, or a pair such as ("runs/a", "best") or ("runs/a", 1200); got {value!r}.')
+        raise ValueError(
+            f'start_from must be a path, or a pair such as ("runs/a", "best") or ("runs/a", 1200); got {value!r}.'
+        )
     path, which = str(_path(value[0], "start_from")), value[1]
     if which is None:
         return path

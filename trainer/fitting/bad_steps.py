@@ -12,11 +12,9 @@ from trainer.callback import Run
 from trainer.checks import divergence
 from trainer.fitting.learner import Learner
 from trainer.fitting.stepper import Block
-from trainer.model.built import Built
 from trainer.inference.totals import Totals
 from trainer.setup import Setup
 from trainer.traced.columns import NO_NORM
-from trainer.traced.objective import Objective
 
 
 class BadSteps:

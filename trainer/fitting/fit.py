@@ -33,7 +33,9 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> Hi
         directory = stack.enter_context(RunDirectory(path, team.is_chief))
         store = Checkpoints(directory.path, settings.keep_checkpoints)
         start = origin.find(settings, module, directory.path, store, team)
-        setup = Setup(settings, module, hardware, start.seed, start.checkpoint, trains=True, waiting=signals.while_waiting)
+        setup = Setup(
+            settings, module, hardware, start.seed, start.checkpoint, trains=True, waiting=signals.while_waiting
+        )
         stack.enter_context(setup)
 
         # Nothing is written yet, so whatever refuses the run leaves its directory as it was.

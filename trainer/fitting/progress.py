@@ -74,7 +74,9 @@ class Progress:
         if scale == scale_before:
             return
         if scale_before:
-            self.rate_factors = self.rate_factors | {callback: self.rate_factors.get(callback, 1) * scale / scale_before}
+            self.rate_factors = self.rate_factors | {
+                callback: self.rate_factors.get(callback, 1) * scale / scale_before
+            }
         else:
             self.rate_factors = {callback: scale}
 

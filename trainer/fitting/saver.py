@@ -124,7 +124,9 @@ class Saver:
             return "The chief saves what it can."
         if self._checkpoints.newest is None:
             return f"{failure}There is no checkpoint yet."
-        return f"{failure}The last good checkpoint is {self._checkpoints.newest}, and the same script goes on from there."
+        return (
+            f"{failure}The last good checkpoint is {self._checkpoints.newest}, and the same script goes on from there."
+        )
 
     def _write(self, saved: format.Saved) -> None:
         assert self._checkpoints is not None

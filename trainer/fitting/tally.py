@@ -5,11 +5,10 @@ import math
 
 from trainer.backend import memory
 from trainer.backend.hardware import Hardware
-from trainer.fitting.learner import Learner
 from trainer.checkpoints import format
+from trainer.fitting.learner import Learner
 from trainer.fitting.stepper import Block
 from trainer.inference import totals
-from trainer.model.loss_scaling import LossScaling
 from trainer.traced.columns import NO_NORM
 
 
@@ -87,7 +86,9 @@ class Tally:
         timed, seconds = self._timed, self._timed["seconds"]
         if not seconds:
             return {}
-        usage = {f"{unit}_per_second": timed[unit] / seconds for unit in ("steps", "examples", "tokens") if unit in timed}
+        usage = {
+            f"{unit}_per_second": timed[unit] / seconds for unit in ("steps", "examples", "tokens") if unit in timed
+        }
         usage["input_wait"] = timed["input"] / seconds
         if peak := memory.peak_bytes(self._hardware):
             usage["memory"] = peak
