@@ -7,7 +7,7 @@ from typing import Any, TypeVar, cast
 import attrs
 import numpy as np
 
-from trainer import arguments, migration_hints, tracebacks
+from trainer import arguments, migration_hints, tracebacks, traits
 from trainer.backend import devices, files
 from trainer.checkpoints import directory
 from trainer.fitting import fit, preflight, range_test
@@ -53,7 +53,7 @@ class Trainer(Settings):
     def fit(self, module: Module) -> History:
         """Trains the module, or resumes the run in `run_dir`. Example: `trainer.fit(module).history["loss"]`"""
         built.of(module)
-        hardware = self._hardware()
+        hardware = self._hardware(module)
         team = hardware.team
         with team.explaining_loss():
             made = None
@@ -76,7 +76,7 @@ class Trainer(Settings):
                 f"evaluate takes the name of a split, not a {type(split).__name__}. "
                 'Return that data from Module.data("test"), and pass "test".'
             )
-        return self._inference().evaluate(module, split)
+        return self._inference(module).evaluate(module, split)
 
     @tracebacks.shortened
     def predict(self, module: Module, inputs: Any, *, model: str | None = None, call: Callable | None = None) -> Any:
@@ -85,13 +85,13 @@ class Trainer(Settings):
         `inputs` are arrays or a dataset. `model` is a key, where `build` returned a dict. `call(batch)` is traced in
         place of the model.
         """
-        return self._inference().predict(module, inputs, model, call)
+        return self._inference(module).predict(module, inputs, model, call)
 
     def predict_batches(
         self, module: Module, inputs: Any, *, model: str | None = None, call: Callable | None = None
     ) -> Iterator[Any]:
         """As `predict`, a batch at a time, in flat memory. Example: `for out in trainer.predict_batches(module, x):`"""
-        return self._inference().predict_batches(module, inputs, model, call)
+        return self._inference(module).predict_batches(module, inputs, model, call)
 
     @tracebacks.shortened
     def restore(self, module: Module, checkpoint: str | int | None = None) -> None:
@@ -99,7 +99,7 @@ class Trainer(Settings):
 
         Example: `Trainer(run_dir="runs/first").restore(module)`
         """
-        self._inference().restore(module, checkpoint)
+        self._inference(module).restore(module, checkpoint)
 
     def check(self, module: Module) -> Report:
         """What would stop the module on the accelerator, which need not be here. Example: `trainer.check(module).ok`"""
@@ -119,10 +119,10 @@ class Trainer(Settings):
         if not 0 < low < high:
             raise ValueError(f"find_learning_rate needs 0 < low < high; got low={low} and high={high}.")
         rates = np.geomspace(low, high, arguments.to_count(steps, "steps", least=10))
-        return range_test.run(self, module, self._hardware(), rates)
+        return range_test.run(self, module, self._hardware(module), rates)
 
-    def _hardware(self) -> devices.Hardware:
-        return devices.find(self.accelerator, self.devices, self.strategy)
+    def _hardware(self, module: Module) -> devices.Hardware:
+        return devices.find(self.accelerator, self.devices, self.strategy or traits.of(module).strategy)
 
-    def _inference(self) -> Inference:
-        return Inference(self, self._hardware(), self._last_dir if self.run_dir is None else str(self.run_dir))
+    def _inference(self, module: Module) -> Inference:
+        return Inference(self, self._hardware(module), self._last_dir if self.run_dir is None else str(self.run_dir))

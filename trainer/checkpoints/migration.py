@@ -36,9 +36,9 @@ def _from_format_1(state: dict[str, Any]) -> None:
 def _from_format_2(state: dict[str, Any]) -> None:
     loop, identity = dict(state["loop"]), dict(state["identity"])
     batch_size, accumulate = identity.get("batch size"), identity.pop("accumulate")
-    circumstances = masked(state["circumstances"]) | {
-        "number of examples in a step": batch_size and batch_size * accumulate
-    }
+    circumstances = masked(state["circumstances"])
+    circumstances["number of examples in a step"] = batch_size and batch_size * accumulate
+    state["training_data"] = state["training_data"] | {"batch_size": batch_size}  # Its place is counted in batches.
     loop["tally"] = loop["tally"] | {"has_steps": bool(loop["tally"]["norms"])}
 
     # It did not say which callback had scaled the rate. Of the stock ones, only this one does.

@@ -66,7 +66,7 @@ class Checkpoints:
         return None
 
     def room(self) -> float:
-        """The bytes that this run's checkpoints may take, with those that they take now. Raises if none can be written."""
+        """The bytes that this run's checkpoints may take, with those that they take now. Raises if it cannot write."""
         with files.writing(self._root):
             probe = self._folders.path(files.PARTIAL)
             files.touch(probe)

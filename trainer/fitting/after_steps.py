@@ -32,7 +32,7 @@ class AfterSteps:
         if progress.step_hooks_due:
             with stopwatch.measuring("hooks"), self._saver.redone_after_an_error("in a callback's on_step"):
                 progress.step_hooks_due = False
-                run.metrics = progress.tally.so_far()
+                run.metrics, run.layer_stats = progress.tally.so_far(), self._parts.learner.layer_stats()
                 self._hooks.call("on_step", self._hooks.due_after_step())
         if progress.validate_every.ends_at(run.step, run.epoch, progress.epoch_ended) or progress.is_last_step:
             self._end_row()
@@ -63,12 +63,13 @@ class AfterSteps:
         self._reporter.events.flush(urgent=False)
 
     def _validate(self, each_batch: Callable | None = None) -> dict[str, float]:
-        parts, values = self._parts, {}
+        parts = self._parts
+        values: dict[str, float] = {}
         for split, evaluator in parts.evaluators.items():
             self._saver.doing = f"while validating on data({split!r})"
-            run = evaluator.run if each_batch is None else functools.partial(evaluator.run, each_batch=each_batch)
+            options = {} if each_batch is None else {"each_batch": each_batch}
             with parts.feed.stream.hold():
-                results = run(self._listen)
+                results = evaluator.run(self._listen, **options)
             for group in parts.learner.optimizers.groups:
                 if not math.isfinite(results.get(group.loss, 0)):
                     warn(f"The validation {group.loss} is not finite at step {self._run.step}. Check data({split!r}).")

@@ -70,6 +70,7 @@ def _train(parts: Parts, checkpoints: Checkpoints | None, reporter: Reporter, si
             with saver.keeping_the_final_model():
                 hooks.call("on_end")
             hooks.log_points()
+        parts.setup.built.traits.end_run(parts.run.history)
         _tell_the_time(parts, reporter, is_paused=bool(signals.heard))
         reporter.events.close()  # Before a signal that was held back ends the process.
 

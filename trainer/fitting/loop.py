@@ -94,6 +94,7 @@ class Loop:
         if progress.loop_callback.is_due_before_steps(run):
             with self._saver.redone_after_an_error("in a callback, before a step"):
                 self._hooks.call("before_steps", [progress.loop_callback])
+        self._parts.learner.planner.min_rate = run.min_rate
         count = self._steps_until_due()
         self._pace.begin()
         block = self._stepper.advance(run.step, count, run.epoch, run.rate_scale)

@@ -141,7 +141,7 @@ def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History
     with stopwatch.measuring("input"):
         training, validation = _open_data(setup, origin)
     with stopwatch.measuring("compiling"):
-        learner = make_learner(setup, training, saved.trainable if saved else None)
+        learner = make_learner(setup, training, saved.trainable if saved else None, saved_names=saved.variables if saved else ())
         _load_variables(setup, origin, learner, training)
         evaluators = {split: Evaluator(setup, stream) for split, stream in validation.items()}
     progress = new_progress(setup, learner, evaluators, directory, history)
@@ -166,6 +166,7 @@ def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History
 
 
 def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]:
+    setup.built.traits.begin_run(resumes=origin.checkpoint is not None)
     training = setup.stream("train", training=True)
     validation = setup.validation_streams()
     setup.warn_of_unused_batch_size()

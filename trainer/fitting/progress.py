@@ -74,9 +74,8 @@ class Progress:
         if scale == scale_before:
             return
         if scale_before:
-            self.rate_factors = self.rate_factors | {
-                callback: self.rate_factors.get(callback, 1) * scale / scale_before
-            }
+            factor = self.rate_factors.get(callback, 1) * scale / scale_before
+            self.rate_factors = self.rate_factors | {callback: factor}
         else:
             self.rate_factors = {callback: scale}
 

@@ -85,7 +85,7 @@ class Saver:
 
     @contextlib.contextmanager
     def keeping_the_final_model(self) -> Iterator[None]:
-        """Around `on_end`, with the model's averaged weights in place. What it changes goes into the last checkpoint."""
+        """Puts the averaged weights in place for `on_end`. What that changes goes into the last checkpoint."""
         parts, named = self._parts, self._parts.setup.built.variables()
         snapshot = parts.snapshot() if self._writes and self._run.callbacks else None
         parts.learner.take_averages()
@@ -122,11 +122,10 @@ class Saver:
             failure = f"Saving then failed too: {error} "
         if not self._team.is_chief:
             return "The chief saves what it can."
-        if self._checkpoints.newest is None:
+        newest = self._checkpoints.newest
+        if newest is None:
             return f"{failure}There is no checkpoint yet."
-        return (
-            f"{failure}The last good checkpoint is {self._checkpoints.newest}, and the same script goes on from there."
-        )
+        return f"{failure}The last good checkpoint is {newest}, and the same script goes on from there."
 
     def _write(self, saved: format.Saved) -> None:
         assert self._checkpoints is not None

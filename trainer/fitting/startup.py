@@ -76,9 +76,9 @@ def _check_room(parts: Parts, room: float) -> None:
     if frozen + most * each <= room:
         return
     message = (
-        f"The disk of {parts.run.dir} has room for {room / 1e6:,.0f} MB of checkpoints. One takes "
-        f"{(frozen + each) / 1e6:,.0f} MB, and with keep_checkpoints={settings.keep_checkpoints} there are up to {most} "
-        "at a time. Free some space, lower keep_checkpoints, or choose another run_dir."
+        f"The disk of {parts.run.dir} has {room / 1e6:,.0f} MB free for checkpoints. One takes "
+        f"{(frozen + each) / 1e6:,.0f} MB, and with keep_checkpoints={settings.keep_checkpoints} there are up to "
+        f"{most} at a time. Free some space, lower keep_checkpoints, or choose another run_dir."
     )
     if saves or frozen + each > room:
         raise OSError(message)

@@ -29,7 +29,7 @@ class Tally:
         self._skipped = 0
         self._has_steps = False
         """Whether a step was taken since the last point."""
-        self._timed: collections.Counter[str] = collections.Counter()
+        self._timed: dict[str, float] = collections.defaultdict(float)
         """What this process has counted since the last point."""
 
     def add(self, block: Block, seconds: float, input_seconds: float) -> None:
@@ -45,9 +45,11 @@ class Tally:
                 self._norms[name] = float(its_turns[-1])
         self._skipped += int(records.overflowed.sum() + records.bad.sum())
         self._has_steps = True
-        self._timed.update(steps=block.steps, examples=records.rows.sum(), seconds=seconds, input=input_seconds)
+        counts = {"steps": block.steps, "examples": records.rows.sum(), "seconds": seconds, "input": input_seconds}
         if self._tokens_column is not None:
-            self._timed.update(tokens=records.sums[:counted, self._tokens_column].sum())
+            counts["tokens"] = records.sums[:counted, self._tokens_column].sum()
+        for name, count in counts.items():
+            self._timed[name] += float(count)
 
     def results(self) -> dict[str, float]:
         return totals.results(self._metrics)
@@ -86,13 +88,12 @@ class Tally:
         timed, seconds = self._timed, self._timed["seconds"]
         if not seconds:
             return {}
-        usage = {
-            f"{unit}_per_second": timed[unit] / seconds for unit in ("steps", "examples", "tokens") if unit in timed
-        }
+        units = [unit for unit in ("steps", "examples", "tokens") if unit in timed]
+        usage = {f"{unit}_per_second": timed[unit] / seconds for unit in units}
         usage["input_wait"] = timed["input"] / seconds
         if peak := memory.peak_bytes(self._hardware):
-            usage["memory"] = peak
-        return {tag: float(value) for tag, value in usage.items()}
+            usage["memory"] = float(peak)
+        return usage
 
     def get_state(self) -> format.Tally:
         return format.Tally(

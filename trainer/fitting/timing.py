@@ -23,7 +23,7 @@ class Stopwatch:
     def __init__(self) -> None:
         self.earlier: dict[str, float] = {}
         """The seconds of the run's earlier starts, as far as its checkpoint has them."""
-        self.by_callback: collections.Counter[str] = collections.Counter()
+        self.by_callback: dict[str, float] = collections.defaultdict(float)
         self._began = time.monotonic()
         self._seconds = dict.fromkeys(PARTS, 0.0)
         self._start_up = dict(self._seconds)
@@ -65,7 +65,7 @@ class Stopwatch:
         if not _is_most(seconds[part], sum(seconds.values())):
             return ""
         if part == "hooks":
-            ((slowest, _),) = self.by_callback.most_common(1) or [("a callback", 0)]
+            slowest = max(self.by_callback, key=self.by_callback.__getitem__, default="a callback")
             return f"Hooks take most of the time, above all {slowest}. Raise its `every`, or do less in it."
         return _ADVICE.get(part, "")
 
@@ -77,7 +77,7 @@ def _straggler(workers: dict[str, dict[str, float]]) -> str:
         slowest, *others = sorted(own, key=own.__getitem__, reverse=True)
         if others and _is_most(own[slowest] - own[others[len(others) // 2]], sum(workers[slowest].values())):
             return (
-                f"The workers mostly wait for {slowest}, which is slow in its {part}. Check its data and its machine."
+                f"The others mostly wait for {slowest}, which is slow in its {part}. Check its data and machine."
             )
     return ""
 

@@ -118,8 +118,8 @@ def refuse_another_run(path: str, differences: list[str]) -> None:
     if differences:
         run_dir = os.path.dirname(os.path.dirname(path))
         raise ValueError(
-            f"{path} is from another run: {'; '.join(differences)}. Nothing was changed. Put that back to resume. To go "
-            f"on from its weights with this change, use a new run_dir with start_from={run_dir!r}."
+            f"{path} is from another run: {'; '.join(differences)}. Nothing was changed. Put that back to resume. To "
+            f"go on from its weights with this change, use a new run_dir with start_from={run_dir!r}."
         )
 
 
@@ -152,7 +152,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 def data_differences(before: dict[str, Any], stream: Stream) -> list[str]:
     now = stream.identity()
     found = differences(before, now)
-    if ("number of examples" in before) != ("number of examples" in now):
+    if ("shuffle" in before) != ("shuffle" in now):
         found.append("the training data has changed between arrays and a dataset")
     return found
 

@@ -1,4 +1,4 @@
-"""What a `fit` starts from: nothing, its own newest checkpoint, or the checkpoint of another run that it branches from."""
+"""What a `fit` starts from: nothing, its own newest checkpoint, or one of another run that it branches from."""
 
 import os
 import secrets

@@ -7,7 +7,7 @@ _NOT_OF_THE_RUN = ("changes", "trainer.run_dir", "trainer.start_from", "trainer.
 
 
 def noted(before: dict[str, Any], now: dict[str, Any], step: int) -> dict[str, Any]:
-    """`now`, with "changes": the earlier ones and those since `before`. It has no such key where nothing has changed."""
+    """`now`, with "changes": the earlier ones and those since `before`. It has no such key if nothing changed."""
     new = [{"step": step, "setting": name, "from": old, "to": value} for name, old, value in _changes(before, now, "")]
     changes = [*before.get("changes", []), *new]
     return now | {"changes": changes} if changes else now
