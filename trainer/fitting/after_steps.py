@@ -3,7 +3,6 @@
 All of it follows from saved state, so a resumed run makes up whatever a signal or an error cut short.
 """
 
-import functools
 import math
 from collections.abc import Callable
 

@@ -141,7 +141,9 @@ def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History
     with stopwatch.measuring("input"):
         training, validation = _open_data(setup, origin)
     with stopwatch.measuring("compiling"):
-        learner = make_learner(setup, training, saved.trainable if saved else None, saved_names=saved.variables if saved else ())
+        learner = make_learner(
+            setup, training, saved.trainable if saved else None, saved_names=saved.variables if saved else ()
+        )
         _load_variables(setup, origin, learner, training)
         evaluators = {split: Evaluator(setup, stream) for split, stream in validation.items()}
     progress = new_progress(setup, learner, evaluators, directory, history)

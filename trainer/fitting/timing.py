@@ -76,9 +76,7 @@ def _straggler(workers: dict[str, dict[str, float]]) -> str:
         own = {name: seconds[part] for name, seconds in workers.items()}
         slowest, *others = sorted(own, key=own.__getitem__, reverse=True)
         if others and _is_most(own[slowest] - own[others[len(others) // 2]], sum(workers[slowest].values())):
-            return (
-                f"The others mostly wait for {slowest}, which is slow in its {part}. Check its data and machine."
-            )
+            return f"The others mostly wait for {slowest}, which is slow in its {part}. Check its data and machine."
     return ""
 
 
