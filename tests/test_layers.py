@@ -60,7 +60,7 @@ def test_a_package_imports_only_from_those_below_it():
         for name in imports(path):
             package, _, rest = name.partition(".")
             other = rest.partition(".")[0]
-            if package == "trainer" and other != own and (own, other) != ("module", "from_keras"):
+            if package == "trainer" and other != own:
                 assert RANK.get(other, RANK["__init__"]) < RANK[own], f"{path} imports {name}"
             assert package != "examples" and (package != "callbacks" or own == "cli"), f"{path} imports {name}"
 

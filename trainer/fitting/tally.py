@@ -43,7 +43,7 @@ class Tally:
             its_turns = norms[norms != NO_NORM]
             if its_turns.size:
                 self._norms[name] = float(its_turns[-1])
-        self._skipped += int(records.overflowed.sum() + records.bad.sum())
+        self._skipped += int(records.bad.sum())
         self._has_steps = True
         counts = {"steps": block.steps, "examples": records.rows.sum(), "seconds": seconds, "input": input_seconds}
         if self._tokens_column is not None:
