@@ -5,7 +5,7 @@ import pytest
 
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 os.environ["MPLBACKEND"] = "agg"
-for name in ("TF_CONFIG", "TPU_NAME"):  # Either could send a test to another machine.
+for name in ("TF_CONFIG", "TPU_NAME", "SLURM_JOB_ID", "SLURM_STEP_NUM_TASKS"):  # Each could reach another machine.
     os.environ.pop(name, None)
 
 

@@ -1,6 +1,7 @@
 """A trainer for TensorFlow: write a `Module`, call `Trainer().fit(module)`, watch TensorBoard."""
 
 from trainer import schedules
+from trainer.backend import devices as _devices
 from trainer.callback import Callback, Run
 from trainer.data import Sharded
 from trainer.history import History
@@ -26,3 +27,5 @@ __all__ = [
     "Weighted",
     "schedules",
 ]
+
+_devices.join_slurm_step_at_first_tensor()

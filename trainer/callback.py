@@ -7,7 +7,7 @@ from typing import Any
 import attrs
 import keras
 
-from trainer import arguments
+from trainer import arguments, intervals
 from trainer.checkpoints.directory import RunDirectory
 from trainer.history import History
 from trainer.module import Module
@@ -32,6 +32,8 @@ class Run:
     epoch: int = 0
     metrics: dict[str, float] = attrs.Factory(dict)
     """The means of the present row so far. Once a row has ended, that row."""
+    matrices: dict[str, Any] = attrs.Factory(dict)
+    """For the row that has just ended, the metrics whose result is a matrix, as NumPy arrays named as in `metrics`."""
     rate_scale: float = arguments.number(1.0, zero=True)
     """A factor on the schedule, from the next step on."""
     min_rate: float = arguments.number(0.0, zero=True)
@@ -48,6 +50,7 @@ class Run:
     """What the present hook has given to `log`."""
     is_trial: bool = False
     """True in the short runs of `Trainer.verify`, where a callback should leave no trace outside `dir`."""
+    _export: Callable[..., None] = attrs.field(repr=False)
     _directory: RunDirectory = attrs.field(
         default=attrs.Factory(lambda run: RunDirectory(run.dir, run.is_chief), takes_self=True), repr=False
     )
@@ -100,6 +103,17 @@ class Run:
         if not self.is_trial:
             return os.fspath(name)
         return os.path.join("", *(part for part in os.fspath(name).replace(":", "").split("/") if part != ".."))
+
+    def export(
+        self,
+        path: str | os.PathLike,
+        *,
+        checkpoint: str | int | None = None,
+        call: Callable | str | None = None,
+        input_signature: Any = None,
+    ) -> None:
+        """As `Trainer.export`, with `path` from `dir`. Call it on every worker. Example: `run.export("served")`"""
+        self._export(self.write_file, os.fspath(path), checkpoint, call, input_signature)
 
     def keep_checkpoints(self, name: str, steps: Iterable[int]) -> None:
         """Spares the checkpoints of `steps`, best first, until the next call with this name. This step's is saved.
@@ -154,8 +168,13 @@ class Callback:
         pass
 
     def fits_state(self, state: dict[str, Any]) -> bool:
-        """Whether a saved state is this one's. Asked only where a run has several of a class, or had."""
+        """Whether a saved state is this one's. One that no callback accepts is kept for a later resume."""
         return True
+
+    @staticmethod
+    def parse_interval(value: int | str, name: str) -> intervals.Interval:
+        """Reads 200, "200 steps" or "5 epochs". Example: `Callback.parse_interval("5 epochs", "every").epochs`"""
+        return intervals.parse("None" if value is None else value, name, ("steps", "epochs"))
 
     @staticmethod
     def count_field(default: int | None, *, least: int = 1, **options: Any) -> Any:

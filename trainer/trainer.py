@@ -1,6 +1,7 @@
 """The Trainer's verbs."""
 
 import functools
+import os
 from collections.abc import Callable, Iterator
 from typing import Any, TypeVar, cast
 
@@ -59,7 +60,7 @@ class Trainer(Settings):
             made = None
             if self.run_dir is None and team.is_chief:
                 made = directory.new(type(module).__name__)
-            path = team.gather(made or str(self.run_dir))[0]
+            path = team.gather(made or str(self.run_dir), "the start of fit")[0]
             self._last_dir = files.absolute(path)
             try:
                 return fit.fit(self, module, hardware, path)
@@ -69,7 +70,7 @@ class Trainer(Settings):
                 raise
 
     @tracebacks.shortened
-    def evaluate(self, module: Module, split: str = "val") -> dict[str, float]:
+    def evaluate(self, module: Module, split: str = "val") -> dict[str, Any]:
         """The means over one pass of a split. Example: `trainer.evaluate(module, "test")["accuracy"]`"""
         if not isinstance(split, str):
             raise TypeError(
@@ -82,7 +83,7 @@ class Trainer(Settings):
     def predict(self, module: Module, inputs: Any, *, model: str | None = None, call: Callable | None = None) -> Any:
         """The model's outputs as NumPy, in the order of the inputs. Example: `trainer.predict(module, x).argmax(1)`
 
-        `inputs` are arrays or a dataset. `model` is a key, where `build` returned a dict. `call(batch)` is traced in
+        `inputs` are data in any form, or a split's name. `model` is a key, where `build` returned a dict. `call(batch)` is traced in
         place of the model.
         """
         return self._inference(module).predict(module, inputs, model, call)
@@ -100,6 +101,24 @@ class Trainer(Settings):
         Example: `Trainer(run_dir="runs/first").restore(module)`
         """
         self._inference(module).restore(module, checkpoint)
+
+    @tracebacks.shortened
+    def export(
+        self,
+        module: Module,
+        path: str | os.PathLike,
+        *,
+        checkpoint: str | int | None = None,
+        call: Callable | str | None = None,
+        input_signature: Any = None,
+    ) -> list[str]:
+        """Writes a SavedModel of the model in inference, or of `call`, and returns its folder in a list.
+
+        A dict of models gives a folder for each, `<path>-<key>`. `checkpoint` is as in `restore`.
+
+        Example: `trainer.export(module, "served", checkpoint="best")`, then `tf.saved_model.load("served").serve(x)`
+        """
+        return self._inference(module).export(module, os.fspath(path), checkpoint, call, input_signature)
 
     def check(self, module: Module) -> Report:
         """What would stop the module on the accelerator, which need not be here. Example: `trainer.check(module).ok`"""

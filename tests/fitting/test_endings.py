@@ -142,7 +142,7 @@ def handled(number):
 def test_sighup_saves_and_closes_before_it_takes_effect():
     closed = []
     hang_up = Lambda(on_step=lambda run: signal.raise_signal(signal.SIGHUP), every=3)
-    with handled(signal.SIGHUP) as heard:
+    with handled(signal.SIGHUP) as heard, pytest.raises(SystemExit, match="129"):
         close = Lambda(on_close=lambda run, error: closed.append((error, list(heard))))
         fit(Rate(9), run_dir="run", batch_size=1, callbacks=[hang_up, close])
     assert (heard, closed, os.listdir("run/checkpoints")) == ([signal.SIGHUP], [(None, [])], ["step-000000003"])
@@ -159,7 +159,7 @@ def test_a_stalled_input_does_not_make_the_run_deaf(monkeypatch):
     press = Lambda(on_step=lambda run: threading.Timer(0.3, os.kill, [os.getpid(), signal.SIGTERM]).start(), every=3)
     dataset = tf.data.Dataset.from_generator(numbers, output_signature=tf.TensorSpec([1]))
     try:
-        with handled(signal.SIGTERM) as heard:
+        with handled(signal.SIGTERM) as heard, pytest.raises(SystemExit, match="143"):
             fit(module := Rate(dataset), run_dir="run", optimizer=sgd(), callbacks=[press])
     finally:
         released.set()

@@ -78,6 +78,10 @@ class Saved:
     """For each weight that `use_ema` averages, the name of the variable with its average."""
     final: dict[str, Any] = attrs.Factory(dict)
     """The variables that `on_end` changed. Inference uses these, and training goes on without them."""
+    scored: dict[str, Any] = attrs.Factory(dict)
+    """The weights that hooks changed after this step's validation, as they were then. "best" means these."""
+    first_rows: list[list[int]] = attrs.Factory(list)
+    """Digests of the training split's first rows, by which another split is known to repeat its random draws."""
     adapted: dict[str, Any] = attrs.Factory(dict)
     input_shapes: dict[str, list[int | None]] = attrs.Factory(dict)
     frames: list[list[str]] = attrs.Factory(list)

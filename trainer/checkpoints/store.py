@@ -89,10 +89,10 @@ class Checkpoints:
         if team.is_chief:
             snapshot, spared = self._snapshot(step, state, kept)
             name = self._begin(step)
-        folder = self._folders.path(team.gather(name)[0])
+        folder = self._folders.path(team.gather(name, "the start of a save")[0])
         with files.writing(self._root, _INTACT):
             part = manifest.write_part(folder, team.rank, encoding.encode(own))
-        parts = team.gather(part)
+        parts = team.gather(part, "the end of a save")
         if name:
             self._background.start(lambda: self._write(name, snapshot, spared, parts))
 

@@ -3,15 +3,18 @@
 All of it follows from saved state, so a resumed run makes up whatever a signal or an error cut short.
 """
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
-from trainer.checks import hooks as hook_checks
+from trainer.backend.variables import read
 from trainer.fitting.hooks import Hooks
 from trainer.fitting.parts import Parts
 from trainer.fitting.reporter import Reporter
-from trainer.fitting.saver import Saver
+from trainer.fitting.saver import Saver, holds
 from trainer.fitting.signals import Interrupted, Signals
+from trainer.inference import totals
+from trainer.inference.evaluation import Evaluator
 from trainer.messages import warn
 
 
@@ -33,15 +36,28 @@ class AfterSteps:
                 progress.step_hooks_due = False
                 run.metrics, run.layer_stats = progress.tally.so_far(), self._parts.learner.layer_stats()
                 self._hooks.call("on_step", self._hooks.due_after_step())
-        if progress.validate_every.ends_at(run.step, run.epoch, progress.epoch_ended) or progress.is_last_step:
-            self._end_row()
-        if progress.epoch_ended:
-            with stopwatch.measuring("hooks"):
-                self._end_epoch()
+        row_is_due = progress.validate_every.ends_at(run.step, run.epoch, progress.epoch_ended) or progress.is_last_step
+        if row_is_due or progress.epoch_ended:
+            with self._keeping_what_was_scored():
+                if row_is_due:
+                    self._end_row()
+                if progress.epoch_ended:
+                    with stopwatch.measuring("hooks"):
+                        self._end_epoch()
         if progress.is_last_step:  # A hook may just have stopped the run.
             self._end_row()
             progress.add_training_point(progress.tally.last_results)
         self._hooks.log_points()
+
+    @contextlib.contextmanager
+    def _keeping_what_was_scored(self) -> Iterator[None]:
+        """A checkpoint comes after the hooks, but one that is kept for its score must give the weights that scored."""
+        parts = self._parts
+        weights = {f"weights/{i}": each for i, each in enumerate(parts.setup.built.weights if self._run.callbacks else ())}
+        before = {name: read(weight) for name, weight in weights.items()}
+        yield
+        if self._progress.is_at_a_kept_step:
+            parts.scored = {name: old for name, old in before.items() if not holds(weights[name], old)} | parts.scored
 
     def _end_row(self) -> None:
         run, progress, saver = self._run, self._progress, self._saver
@@ -54,12 +70,25 @@ class AfterSteps:
         ):
             run.metrics = progress.tally.so_far()
             validation = progress.loop_callback.validate(run, self._validate)
+            evaluators = self._parts.evaluators if validation else {}
+            self._show_matrices(evaluators)
             progress.end_row(validation)
             self._reporter.console.row(run.step, progress.step_epoch + 1, run.metrics)
             saver.doing = "in a callback's on_validation"
-            self._hooks.call("on_validation")
+            first = next(iter(evaluators.values()), None)
+            with first.last_pass_in_metrics() if first and run.callbacks else contextlib.nullcontext():
+                self._hooks.call("on_validation")
         self._hooks.log_points()
         self._reporter.events.flush(urgent=False)
+
+    def _show_matrices(self, evaluators: dict[str, Evaluator]) -> None:
+        run = self._run
+        by_split = {split: evaluator.matrices for split, evaluator in evaluators.items()}
+        run.matrices = {}
+        for split, matrices in {"train": totals.matrices(self._parts.learner.trace.metrics), **by_split}.items():
+            for name, matrix in matrices.items():
+                run.matrices[name if split == "train" else f"{split}_{name}"] = matrix
+                self._reporter.events.matrix(split, run.step, name, matrix)
 
     def _validate(self, each_batch: Callable | None = None) -> dict[str, float]:
         parts = self._parts
@@ -77,7 +106,7 @@ class AfterSteps:
 
     def _listen(self, batches: int) -> None:
         """A signal does not wait for a long validation."""
-        if heard := max(self._parts.team.gather(self._signals.heard)):
+        if heard := max(self._parts.team.gather(self._signals.heard, "validation")):
             self._signals.heard = self._signals.heard or heard
             raise InterruptedEverywhere
 
@@ -90,5 +119,4 @@ class AfterSteps:
             progress.epoch_ended = False
             if progress.row_is_open:
                 run.metrics = progress.tally.so_far()
-            with hook_checks.scored_weights_unchanged(run.weights if progress.is_at_a_kept_step else []):
-                self._hooks.call("on_epoch_end")
+            self._hooks.call("on_epoch_end")

@@ -55,12 +55,12 @@ class CallbackStates:
 
 
 def _owner(key: str, state: State, waiting: dict[str, Callback]) -> str | None:
-    """The one of the same rank, unless the state fits only another of the class, as when one was put in front."""
+    """The one of the same rank if the state fits it, or else another of the class that says that it does."""
     kind = key.rpartition("-")[0]
     of_kind = [other for other in waiting if other.rpartition("-")[0] == kind]
-    if key in of_kind and (len(of_kind) == 1 or waiting[key].fits_state(state)):
+    if key in of_kind and waiting[key].fits_state(state):
         return key
     for other in of_kind:
         if type(waiting[other]).fits_state is not Callback.fits_state and waiting[other].fits_state(state):
             return other
-    return key if key in of_kind else None
+    return None

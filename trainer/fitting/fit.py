@@ -25,7 +25,8 @@ from trainer.setup import Setup
 
 
 def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> History:
-    team, signals, stopwatch = hardware.team, Signals(), Stopwatch()
+    team, stopwatch = hardware.team, Stopwatch()
+    signals = Signals(team, can_resume=settings.run_dir is not None and settings.checkpoint_every is not None)
     with contextlib.ExitStack() as stack:
         stack.enter_context(threads.fitting(is_seeded=settings.seed is not None))
         comparison.check_workers(team, description.arguments_of(settings))
@@ -52,7 +53,7 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> Hi
         if team.is_chief and not parts.progress.is_done:
             startup.open_directory(parts, checkpoints)
             startup.open_logs(parts, reporter)
-        with signals, team.giving_up_after(lambda: signals.heard):
+        with signals:
             _train(parts, checkpoints, reporter, signals)
     return parts.run.history
 
@@ -81,5 +82,5 @@ def _tell_the_time(parts: Parts, reporter: Reporter, is_paused: bool) -> None:
     stopwatch, team = parts.stopwatch, parts.team
     parts.run.history.timing = stopwatch.totals()
     if not is_paused:
-        workers = dict(zip(team.names, team.gather(stopwatch.since_start_up()), strict=True))
+        workers = dict(zip(team.names, team.gather(stopwatch.since_start_up(), "the end of the run"), strict=True))
         reporter.console.say(stopwatch.closing_line(workers))

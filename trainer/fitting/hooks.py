@@ -111,7 +111,7 @@ class Hooks:
     def _agree(self) -> None:
         """A callback may act on one worker alone, and all must follow."""
         run, progress = self._run, self._progress
-        answers = self._parts.team.gather([run.stopped, [run.rate_scale, progress.rate_factors], run.kept_checkpoints])
+        answers = self._parts.team.gather([run.stopped, [run.rate_scale, progress.rate_factors], run.kept_checkpoints], "a hook")
         run.stopped = any(stopped for stopped, _, _ in answers)
         changed = [scaling for _, scaling, _ in answers if scaling[0] != self._agreed_scale]
         run.rate_scale, progress.rate_factors = changed[0] if changed else answers[0][1]
@@ -122,7 +122,7 @@ class Hooks:
         run = self._run
         logged, run.logged = run.logged, {}
         if hook == "on_validation":  # Later callbacks may decide by these, so every worker needs them now.
-            for theirs in reversed(self._parts.team.gather(logged)):
+            for theirs in reversed(self._parts.team.gather(logged, "a callback's on_validation")):
                 logged = logged | theirs
             self._add_to_row(logged)
         if logged:

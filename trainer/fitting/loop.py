@@ -77,7 +77,7 @@ class Loop:
 
             now = time.monotonic()
             ours = [self._signals.heard, now - began >= max_seconds, now - saved_at >= (save_every.seconds or math.inf)]
-            answers = self._parts.team.gather(ours)  # Any worker's signal counts, and the chief's clock.
+            answers = self._parts.team.gather(ours, "the end of a block")  # Anyone's signal, and the chief's clock.
             self._signals.heard = self._signals.heard or max(heard for heard, _, _ in answers)
             _, out_of_time, time_to_save = answers[0]
             paused = bool(self._signals.heard) or out_of_time
@@ -131,7 +131,7 @@ class Loop:
         ahead = [period - step % period for period in periods if period]
         if learner.length.max_steps:
             ahead.append(learner.length.max_steps - step)
-        return min(self._parts.team.gather(min([self._pace.steps, *ahead])))
+        return min(self._parts.team.gather(min([self._pace.steps, *ahead]), "the start of a block"))
 
     def _note_time(self, block: Block, seconds: float) -> None:
         stopwatch = self._parts.stopwatch
@@ -169,7 +169,7 @@ class Loop:
             run.step += stop - start
             if period and run.step % period == 0:
                 progress.add_training_point(progress.tally.results())
-        progress.step_epoch = run.epoch
+        progress.step_epoch, self._parts.scored = run.epoch, {}
         self._saver.has_unsaved_work = True
         self._parts.learner.note_steps_in(run.dir)
 

@@ -44,6 +44,8 @@ class Parts:
     """The flags, if a hook has changed them."""
     final: dict[str, Any] = attrs.Factory(dict)
     """For a run that was found finished, what its `on_end` changed when it did finish."""
+    scored: dict[str, Any] = attrs.Factory(dict)
+    """At a kept step, the weights that were validated, where a hook has changed them since."""
     identity: dict[str, Any]
     circumstances: dict[str, Any] = attrs.Factory(dict)
 
@@ -77,6 +79,7 @@ class Parts:
         return {
             "variables": {name: _value(variable) for name, variable in self.learner.variables().items()},
             "averages": self.learner.names_of_averages(),
+            "scored": self.scored,
             "trainable": self.trainable,
             "validation_data": {split: each.stream.get_state() for split, each in self.evaluators.items()},
             "loop": self.progress.get_state(),
@@ -146,7 +149,7 @@ def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History
         )
         _load_variables(setup, origin, learner, training)
         evaluators = {split: Evaluator(setup, stream) for split, stream in validation.items()}
-    progress = new_progress(setup, learner, evaluators, directory, history)
+    progress = new_progress(setup, learner, training, evaluators, directory, history)
     parts = Parts(
         setup=setup,
         directory=directory,
@@ -204,7 +207,7 @@ def _resume(parts: Parts, saved: format.Saved) -> None:
     run, progress = parts.run, parts.progress
     progress.set_state(saved.loop)
     run.already_finished = progress.is_done
-    parts.trainable = saved.trainable
+    parts.trainable, parts.scored = saved.trainable, saved.scored
     parts.callback_states.set_state(saved.callbacks, saved.absent_callbacks)
     parts.stopwatch.earlier = run.history.timing = saved.timing
     if run.already_finished:

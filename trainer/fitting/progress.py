@@ -1,5 +1,6 @@
 """How far a run has come, and what is still due at its present step."""
 
+import functools
 import math
 
 import attrs
@@ -12,6 +13,8 @@ from trainer.checkpoints.directory import RunDirectory
 from trainer.fitting.learner import Learner
 from trainer.fitting.tally import Tally
 from trainer.history import History
+from trainer.data import Stream
+from trainer.inference import export
 from trainer.inference.evaluation import Evaluator
 from trainer.model.rates import Length
 from trainer.setup import Setup
@@ -117,7 +120,7 @@ class Progress:
 
 
 def new_progress(
-    setup: Setup, learner: Learner, evaluators: dict[str, Evaluator], directory: RunDirectory, history: History
+    setup: Setup, learner: Learner, training: Stream, evaluators: dict[str, Evaluator], directory: RunDirectory, history: History
 ) -> Progress:
     """That of a run at step 0."""
     settings, length = setup.settings, learner.length
@@ -126,6 +129,7 @@ def new_progress(
     for split, evaluator in evaluators.items():
         names += [f"{split}_{name}" for name in evaluator.names]
     history.params = {"epochs": length.max_epochs, "steps": length.epoch_steps, "verbose": int(settings.progress)}
+    sample = next((each.stream for each in evaluators.values()), training)
     run = Run(
         module=setup.built.module,
         optimizer=learner.optimizers.as_given(),
@@ -136,6 +140,7 @@ def new_progress(
         names=names + learner.planner.reported_names,
         callbacks=tuple(settings.callbacks),
         directory=directory,
+        export=functools.partial(export.during_fit, setup.built, sample, directory.path),
     )
     validate_every = intervals.parse(settings.validate_every)
     return Progress(

@@ -72,7 +72,7 @@ class Saver:
         if self._checkpoints:
             with self._parts.stopwatch.measuring("checkpoints"):
                 self._checkpoints.wait()
-                self._team.gather(None)  # No worker may leave, and so end the chief, in the middle of a save.
+                self._team.gather(None, "the last checkpoint")  # No worker may leave, and so end the chief, in the middle of a save.
 
     @contextlib.contextmanager
     def redone_after_an_error(self, doing: str) -> Iterator[None]:
@@ -91,14 +91,14 @@ class Saver:
         parts.learner.take_averages()
         before = {name: variables.read(variable) for name, variable in named.items()} if self._run.callbacks else {}
         yield
-        final = {name: variables.read(named[name]) for name, old in before.items() if not _holds(named[name], old)}
+        final = {name: variables.read(named[name]) for name, old in before.items() if not holds(named[name], old)}
         final = {name: value for name, value in final.items() if not variables.is_seed(named[name])}
         if not final:  # A finished run may be opened without the callback that chose its weights.
             for name in parts.final.keys() & named.keys():
                 named[name].assign(parts.final[name])
-        is_stored = final.keys() == parts.final.keys() and all(_holds(named[n], parts.final[n]) for n in final)
+        is_stored = final.keys() == parts.final.keys() and all(holds(named[n], parts.final[n]) for n in final)
         is_news = bool(final) and not is_stored and not self.first_bad_weight()
-        if self._checkpoints and self._team.gather(is_news)[0]:
+        if self._checkpoints and self._team.gather(is_news, "the final model")[0]:
             with contextlib.suppress(*[OSError] if self._run.already_finished else []):  # It may be read-only.
                 if self._writes:
                     self._write(attrs.evolve(parts.state(snapshot), final=final))
@@ -146,6 +146,6 @@ class Saver:
         self._run.write_file(format.HISTORY_FILE, lambda path: format.write_history(path, fields))
 
 
-def _holds(variable: Any, value: tf.Tensor) -> bool:
+def holds(variable: Any, value: tf.Tensor) -> bool:
     now = variables.read(variable)
     return now.shape == value.shape and bool(tf.reduce_all((now == value) | (now != now)))

@@ -39,9 +39,9 @@ def find(settings: Settings, module: Module, path: str, store: Checkpoints, team
         checkpoint = _parent(settings, path, team)
     elif checkpoint is not None:
         _check_no_other_was_restored(module, checkpoint, path)
-    if not team.agree(checkpoint and os.path.basename(checkpoint.path)):
+    if not team.agree(checkpoint and os.path.basename(checkpoint.path), "the newest checkpoint"):
         raise RuntimeError(f"The workers see different checkpoints in {path}. Put it on storage that all share.")
-    return Origin(team.gather(_seed(settings, module, path, checkpoint))[0], checkpoint, is_branch)
+    return Origin(team.gather(_seed(settings, module, path, checkpoint), "the seed")[0], checkpoint, is_branch)
 
 
 def _parent(settings: Settings, path: str, team: Team) -> Checkpoint:
@@ -64,7 +64,7 @@ def _parent(settings: Settings, path: str, team: Team) -> Checkpoint:
 def _branched(saved: format.Saved) -> format.Saved:
     """Callbacks start afresh: their best values and kept checkpoints are of files that stay with the parent."""
     loop = attrs.evolve(saved.loop, stopped=False, kept_checkpoints={}, points=[], bad_streak=0)
-    return attrs.evolve(saved, loop=loop, callbacks={}, absent_callbacks=[], final={}, timing={})
+    return attrs.evolve(saved, loop=loop, callbacks={}, absent_callbacks=[], final={}, scored={}, timing={})
 
 
 def _check_no_other_was_restored(module: Module, newest: Checkpoint, path: str) -> None:
