@@ -111,7 +111,9 @@ class Hooks:
     def _agree(self) -> None:
         """A callback may act on one worker alone, and all must follow."""
         run, progress = self._run, self._progress
-        answers = self._parts.team.gather([run.stopped, [run.rate_scale, progress.rate_factors], run.kept_checkpoints], "a hook")
+        answers = self._parts.team.gather(
+            [run.stopped, [run.rate_scale, progress.rate_factors], run.kept_checkpoints], "a hook"
+        )
         run.stopped = any(stopped for stopped, _, _ in answers)
         changed = [scaling for _, scaling, _ in answers if scaling[0] != self._agreed_scale]
         run.rate_scale, progress.rate_factors = changed[0] if changed else answers[0][1]

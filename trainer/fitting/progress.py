@@ -10,10 +10,10 @@ from trainer import intervals
 from trainer.callback import LoopCallback, Run
 from trainer.checkpoints import format
 from trainer.checkpoints.directory import RunDirectory
+from trainer.data import Stream
 from trainer.fitting.learner import Learner
 from trainer.fitting.tally import Tally
 from trainer.history import History
-from trainer.data import Stream
 from trainer.inference import export
 from trainer.inference.evaluation import Evaluator
 from trainer.model.rates import Length
@@ -120,7 +120,12 @@ class Progress:
 
 
 def new_progress(
-    setup: Setup, learner: Learner, training: Stream, evaluators: dict[str, Evaluator], directory: RunDirectory, history: History
+    setup: Setup,
+    learner: Learner,
+    training: Stream,
+    evaluators: dict[str, Evaluator],
+    directory: RunDirectory,
+    history: History,
 ) -> Progress:
     """That of a run at step 0."""
     settings, length = setup.settings, learner.length
