@@ -83,8 +83,8 @@ class Trainer(Settings):
     def predict(self, module: Module, inputs: Any, *, model: str | None = None, call: Callable | None = None) -> Any:
         """The model's outputs as NumPy, in the order of the inputs. Example: `trainer.predict(module, x).argmax(1)`
 
-        `inputs` are data in any form, or a split's name. `model` is a key, where `build` returned a dict. `call(batch)` is traced in
-        place of the model.
+        `inputs` are data in any form, or a split's name. `model` is a key, where `build` returned a dict.
+        `call(batch)` is traced in place of the model.
         """
         return self._inference(module).predict(module, inputs, model, call)
 

@@ -53,9 +53,7 @@ class AfterSteps:
     def _keeping_what_was_scored(self) -> Iterator[None]:
         """A checkpoint comes after the hooks, but one that is kept for its score must give the weights that scored."""
         parts = self._parts
-        weights = {
-            f"weights/{i}": each for i, each in enumerate(parts.setup.built.weights if self._run.callbacks else ())
-        }
+        weights = {f"weights/{index}": weight for index, weight in enumerate(parts.setup.built.weights)}
         before = {name: read(weight) for name, weight in weights.items()}
         yield
         if self._progress.is_at_a_kept_step:

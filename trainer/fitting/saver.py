@@ -72,9 +72,7 @@ class Saver:
         if self._checkpoints:
             with self._parts.stopwatch.measuring("checkpoints"):
                 self._checkpoints.wait()
-                self._team.gather(
-                    None, "the last checkpoint"
-                )  # No worker may leave, and so end the chief, in the middle of a save.
+                self._team.gather(None, "the last checkpoint")  # A worker that left would end the chief in mid-save.
 
     @contextlib.contextmanager
     def redone_after_an_error(self, doing: str) -> Iterator[None]:
