@@ -1,61 +1,83 @@
-"""The process's global random numbers: Python's, NumPy's, TensorFlow's and Keras's. No other file writes them.
+"""The process's global RNGs: Python's, NumPy's, TensorFlow's and Keras's. No other file writes them.
 
-A user's generator draws from `random` and `np.random` on other threads, and there is only one of each. So each split
-has `Own` numbers, which stand in the global generators while its code runs. At all other times the caller's do.
+There is only one of each, and a split's Python code draws from them on other threads. So each split has a `SplitRng`,
+whose state is swapped in while that code runs. `lock` keeps splits and other threads' runs out.
 """
 
 import contextlib
 import random
+import secrets
 import threading
 import time
+import weakref
 from collections.abc import Hashable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import attrs
 import keras
 import numpy as np
+import tensorflow as tf
 
-from trainer.backend import internals
+from trainer.backend import internals, seed_internals
 
 _PATIENCE = 10.0
 
-_mutex = threading.RLock()
-_this_thread = threading.local()
+
+class _State(NamedTuple):
+    python: Any
+    numpy: Any
+    tensorflow: seed_internals.TensorFlowSeed
+
+
 _changed = threading.Condition()
-_in_place: "Own | None" = None
+_this_thread = threading.local()
+_holders: list[int] = []  # The thread that holds `lock`, once for each time that it has entered.
+_active: "SplitRng | None" = None
+_kept: list[list[_State]] = []  # What each open `left_as_found` will put back, oldest first.
+_seeds_drawn: weakref.WeakKeyDictionary[random.Random, int] = weakref.WeakKeyDictionary()
 
 
 class _Lock:
-    """Inside it the generators hold the caller's numbers, and no split's Python code runs. So read no stream there."""
+    """Gives one thread the RNGs, and pauses the input threads of every stream that was opened outside it.
+
+    Reading such a stream inside it deadlocks. Input threads pass through, so that their code may call the Trainer.
+    """
 
     def __enter__(self) -> None:
-        if getattr(_this_thread, "runs_input", False):  # Input that calls the Trainer must not wait for itself.
+        if _runs_input():
             return
-        _mutex.acquire()
-        try:
-            _wait_for_the_callers_numbers()
-        except BaseException:
-            _mutex.release()
-            raise
+        with _changed:
+            _changed.wait_for(lambda: _holders[:1] in ([], [threading.get_ident()]))
+            _holders.append(threading.get_ident())
+            try:
+                while _is_taken():
+                    _changed.wait(0.2)
+            except BaseException:
+                self.__exit__()
+                raise
 
     def __exit__(self, *error: object) -> None:
-        if not getattr(_this_thread, "runs_input", False):
-            _mutex.release()
+        if not _runs_input():
+            with _changed:
+                _holders.pop()
+                _changed.notify_all()
 
 
 lock = _Lock()
 
 
-class Own:
-    """The random numbers of one split. Any number of threads may share its `turn`."""
+class SplitRng:
+    """The RNG state of one split. Any number of threads may share its `turn`."""
 
     def __init__(self) -> None:
         self.patience = _PATIENCE
         """The seconds with no sign of life after which the split's code is no longer waited for."""
         self._alive_at = time.monotonic()
-        self._state: Any = None
-        self._callers: Any = None
+        self._state: _State | None = None
+        self._displaced: _State | None = None
         self._users = 0
+        # Opened inside `lock`, as by a `data` that calls `predict`, it may run while the lock is held that far.
+        self._opened_under = [holder for holder in _holders if holder == threading.get_ident()]
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
@@ -71,27 +93,28 @@ class Own:
                     self.take_away()
 
     def renew(self) -> None:
-        """Puts the numbers in place, also if they were taken away from code that seemed stuck."""
-        global _in_place
+        """Swaps the state in, also if it was taken away from code that seemed stuck."""
+        global _active
         self.show_life()
-        if _in_place is self or not self._users:
+        if _active is self or not self._users:
             return
-        with _mutex, _changed:
-            if _in_place is not self and self._users:
-                _wait_for_the_callers_numbers()
-                self._callers = _get_state()
-                if self._state is not None:
-                    _set_state(self._state)
-                _in_place = self
-        self.show_life()
+        with _changed:
+            while _active is not self and self._users:
+                if _is_taken() or _holders != self._opened_under[: len(_holders)]:
+                    _changed.wait(0.2)
+                    continue
+                self._displaced = _get_state()
+                _set_state(self._state or self._displaced)
+                _active = self
+                self.show_life()
 
     def take_away(self) -> None:
-        global _in_place
+        global _active
         with _changed:
-            if _in_place is self:
+            if _active is self and self._displaced:
                 self._state = _get_state()
-                _set_state(self._callers)
-                _in_place = None
+                _set_state(self._displaced)
+                _active = None
                 _changed.notify_all()
 
     def show_life(self) -> None:
@@ -103,22 +126,26 @@ class Own:
 
     @property
     def is_in_place(self) -> bool:
-        return _in_place is self
+        return _active is self
 
 
-def _wait_for_the_callers_numbers() -> None:
-    with _changed:
-        while (own := _in_place) is not None:
-            if own.seems_stuck:
-                own.take_away()
-            else:
-                _changed.wait(0.2)
+Own = SplitRng
+
+
+def _is_taken() -> bool:
+    if _active is not None and _active.seems_stuck:
+        _active.take_away()
+    return _active is not None
+
+
+def _runs_input() -> bool:
+    return getattr(_this_thread, "runs_input", False)
 
 
 @contextlib.contextmanager
 def running_input() -> Iterator[None]:
     """Marks this thread as one that runs a split's code."""
-    before = getattr(_this_thread, "runs_input", False)
+    before = _runs_input()
     _this_thread.runs_input = True
     try:
         yield
@@ -128,15 +155,30 @@ def running_input() -> Iterator[None]:
 
 @contextlib.contextmanager
 def left_as_found() -> Iterator[None]:
-    """Whatever is seeded or drawn in here, the caller's random numbers go on where they were."""
+    """Whatever is seeded or drawn in here, the caller's random numbers go on where they were. It holds no lock."""
+    kept = [] if _runs_input() else _kept
     with lock:
-        before = _get_state()
+        kept.append(ours := [_get_state()])
     try:
-        with internals.framework_seeds_kept():
+        with seed_internals.keras_seed_kept():
             yield
     finally:
         with lock:
-            _set_state(before)
+            index = next(index for index, entry in enumerate(kept) if entry is ours)
+            del kept[index]
+            if index < len(kept):  # Another thread entered later, and must put back our caller's state, not ours.
+                kept[index][:] = ours
+            else:
+                _set_state(ours[0])
+
+
+@contextlib.contextmanager
+def borrowed(*numbers: int) -> Iterator[None]:
+    """Reseeds, and puts the RNGs back afterwards. The code inside may read datasets and call the Trainer."""
+    with left_as_found():
+        with lock:
+            reseed(*numbers)
+        yield
 
 
 def seed_all(seed: int) -> None:
@@ -145,52 +187,88 @@ def seed_all(seed: int) -> None:
         keras.utils.set_random_seed(seed)
 
 
+def reseed(*numbers: int) -> None:
+    """Makes the draws that follow depend on these numbers alone, so that a resumed run can repeat them."""
+    np.random.seed(numbers)
+    random.seed(seed := int(np.random.randint(2**31)))
+    op_seeds = random.Random(seed + 1)
+    seed_internals.set_tensorflow_seed(seed_internals.tensorflow_seed()._replace(op_seeds=op_seeds))
+    _keras_generator.restart(seed)
+    internals.global_seed_generator(_keras_generator)
+
+
+class _KerasGenerator(threading.local):
+    """Stands in for Keras's global generator. It makes its variable at the first draw, as most code never draws."""
+
+    _generator: Any = None
+    _seed = 0
+
+    def restart(self, seed: int) -> None:
+        self._seed = seed
+        if self._generator is not None:  # A traced function may hold its variable.
+            self._generator.state.assign([seed, 0])
+
+    def next(self, ordered: bool = True) -> Any:
+        if self._generator is None:
+            with tf.init_scope():
+                self._generator = keras.random.SeedGenerator(self._seed, name="global")
+        return self._generator.next()
+
+
+_keras_generator = _KerasGenerator()
+
+
+def derived(*numbers: int) -> int:
+    """A seed that follows from these numbers."""
+    return int(np.random.SeedSequence(numbers).generate_state(1)[0] >> 1)
+
+
+def draw() -> int:
+    """The seed of a run that was given none. After `set_random_seed` it follows from that, and from the runs since."""
+    with lock:
+        seed, op_seeds = _kept[0][0].tensorflow if _kept else seed_internals.tensorflow_seed()
+        if seed is None or op_seeds is None:
+            return secrets.randbelow(2**31)
+        _seeds_drawn[op_seeds] = _seeds_drawn.get(op_seeds, 0) + 1
+        return derived(int(seed) % 2**64, _seeds_drawn[op_seeds])
+
+
 @attrs.define
 class Draws:
     happened: bool = False
 
 
 @contextlib.contextmanager
-def for_split(seed: int, split: str) -> Iterator[Draws]:
-    """Around `module.data(split)`. All splits start from one seed, so that each call cuts the rows in the same way."""
-    seed_all(seed)
-    undrawn = position()
-    draws = Draws()
-    yield draws
-    draws.happened = position() != undrawn
-
-
-def reseed(*numbers: int) -> None:
-    """Makes the draws that follow depend on these numbers alone, so that a resumed run can repeat them."""
-    np.random.seed(numbers)
-    random.seed(int(np.random.randint(2**31)))
-
-
-@contextlib.contextmanager
-def borrowed(*numbers: int) -> Iterator[None]:
-    """Reseeds, and puts the generators back afterwards."""
+def for_data(seed: int) -> Iterator[Draws]:
+    """Around `module.data`. No other thread's run can seed or draw meanwhile."""
     with lock:
-        before = _get_state()
-        reseed(*numbers)
-        try:
-            yield
-        finally:
-            _set_state(before)
+        seed_all(seed)
+        undrawn, draws = _whole_position(), Draws()
+        yield draws
+        draws.happened = _whole_position() != undrawn
+
+
+def for_split(seed: int, split: str) -> contextlib.AbstractContextManager[Draws]:
+    return for_data(seed)
 
 
 def position() -> Hashable:
-    """Changes whenever Python's or NumPy's generator is drawn from."""
+    """Changes whenever Python's or NumPy's RNG is drawn from."""
     with lock:
-        pythons, (_, keys, *rest) = _get_state()
-        return pythons, keys.tobytes(), tuple(rest)
+        python, (_, keys, *rest), _ = _get_state()
+        return python, keys.tobytes(), tuple(rest)
 
 
-def _get_state() -> tuple[Any, Any]:
-    """Python's and NumPy's, whoever's numbers they hold."""
-    return random.getstate(), np.random.get_state()
+def _whole_position() -> Hashable:
+    op_seeds = seed_internals.tensorflow_seed().op_seeds
+    return position(), op_seeds and op_seeds.getstate(), seed_internals.keras_generator() is None
 
 
-def _set_state(state: Any) -> None:
-    pythons, numpys = state
-    random.setstate(pythons)
-    np.random.set_state(numpys)
+def _get_state() -> _State:
+    return _State(random.getstate(), np.random.get_state(), seed_internals.tensorflow_seed())
+
+
+def _set_state(state: _State) -> None:
+    random.setstate(state.python)
+    np.random.set_state(state.numpy)
+    seed_internals.set_tensorflow_seed(state.tensorflow)

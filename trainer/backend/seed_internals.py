@@ -1,0 +1,44 @@
+"""Where TensorFlow and Keras keep their global random state. `set_random_seed` has no public way back."""
+
+import contextlib
+import random
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from keras.src.backend.common import global_state
+from keras.src.utils import rng_utils
+from tensorflow.python.eager import context
+
+
+class TensorFlowSeed(NamedTuple):
+    seed: int | None
+    op_seeds: random.Random | None
+    """Each eager random op draws its own seed from this. `tf.random.set_seed` makes a new one."""
+
+
+def tensorflow_seed() -> TensorFlowSeed:
+    runtime = context.context()
+    return TensorFlowSeed(runtime._seed, getattr(runtime, "_rng", None))
+
+
+def set_tensorflow_seed(state: TensorFlowSeed) -> None:
+    """Unlike `tf.random.set_seed`, it keeps the cache of kernels, which is slow to fill again."""
+    runtime = context.context()
+    runtime._seed, runtime._rng = state
+
+
+def keras_generator() -> Any:
+    """The generator behind `keras.random.*(seed=None)` on this thread, or None before the first draw."""
+    return global_state.get_global_attribute("global_seed_generator")
+
+
+@contextlib.contextmanager
+def keras_seed_kept() -> Iterator[None]:
+    """Keras keeps these for each thread."""
+    names = (rng_utils.GLOBAL_RANDOM_SEED, "global_seed_generator")
+    before = {name: global_state.get_global_attribute(name) for name in names}
+    try:
+        yield
+    finally:
+        for name, value in before.items():
+            global_state.set_global_attribute(name, value)

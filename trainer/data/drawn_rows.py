@@ -1,0 +1,36 @@
+"""Tells whether two splits hold the same random draws.
+
+Each call of `data` starts from the run's seed, so that a split by a permutation is the same in each. Rows that are
+drawn there would then be the same in each split too.
+"""
+
+import numpy as np
+
+from trainer.data.stream import checksum
+
+Digests = list[list[int]]
+"""For each array of a split, a checksum of each of its first rows."""
+
+
+def digests(first_rows: list[np.ndarray]) -> Digests:
+    return [[checksum(row) for row in np.asarray(array)] for array in first_rows]
+
+
+def repeated(training: Digests, first_rows: list[np.ndarray]) -> set[int]:
+    """Which arrays begin as those of training do, by more than chance."""
+    found = set()
+    for index, (theirs, ours) in enumerate(zip(training, digests(first_rows), strict=False)):
+        count = min(len(theirs), len(ours))
+        if count and theirs[:count] == ours[:count] and _is_varied(np.asarray(first_rows[index])[:count], ours[:count]):
+            found.add(index)
+    return found
+
+
+def _is_varied(rows: np.ndarray, checksums: list[int]) -> bool:
+    """A few labels, ratings or masks can be equal by chance."""
+    distinct = len(set(checksums))
+    if distinct > 8:
+        return True
+    if distinct < len(rows) or rows.dtype.kind not in "fiu":
+        return False
+    return len(np.unique(rows)) > 8 or (rows.dtype.kind == "f" and not np.allclose(rows, np.round(rows, 2), 1e-6))
