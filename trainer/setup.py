@@ -1,6 +1,7 @@
 """The one set-up of every verb: it seeds, builds, loads the model's state, and only then calls `data`."""
 
 import contextlib
+import zlib
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -8,7 +9,7 @@ from trainer.backend import allocator, compatibility, seeds
 from trainer.backend.devices import Hardware
 from trainer.checks import inputs
 from trainer.checks.training import Checks
-from trainer.data import Stream, open_stream
+from trainer.data import Stream, drawn_rows, open_stream
 from trainer.messages import warn
 from trainer.model import adapted, built
 from trainer.model.loading import Loader
@@ -51,9 +52,13 @@ class Setup(contextlib.ExitStack):
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._seeded)
             self._seeded.enter_context(seeds.left_as_found())
-            self._build()
+            with seeds.lock:
+                self._build()
             stack.callback(self._take_back_what_was_loaded)
+            resumes = self._checkpoint is not None
             self._load()
+            if self._trains:
+                self.built.traits.begin_run(resumes=resumes)
             self.push(stack.pop_all())
         return self
 
@@ -70,6 +75,8 @@ class Setup(contextlib.ExitStack):
         else:
             self.built = existing
             self._check_same_devices()
+        if self.built.traits.runs_eagerly and settings.compile == "auto":
+            self.settings = settings.changed(compile="eager")
         per_model, adds_penalties = settings.has_optimizer_for_each_model, not self.built.loss_has_penalties
         self.objective = Objective(self.built.loss, self.built.models, per_model, adds_penalties)
         self.losses = list(settings.optimizer) if settings.has_optimizer_for_each_model else ["loss"]
@@ -91,9 +98,10 @@ class Setup(contextlib.ExitStack):
         self._loader = Loader(self.built, self._checkpoint.saved, self._checkpoint.path, averaged=not self._trains)
         self._loader.load_what_fits()
         if not self._trains and adapted.awaits_adapt(self._module, self._checkpoint.saved.variables):
-            with seeds.for_split(self.seed, "train"):  # Format 1 kept no input shapes.
+            with seeds.for_data(self.seed):  # Format 1 kept no input shapes.
                 self._module.data("train")
             self._loader.load_what_fits()
+        self.built.past.first_rows = self._checkpoint.saved.first_rows
         self._checkpoint = None  # It holds a copy of every variable.
 
     def finish_resuming(self, variables: dict[str, Any]) -> None:
@@ -128,19 +136,42 @@ class Setup(contextlib.ExitStack):
         self._seeded.close()
 
     def stream_or_none(self, split: str, training: bool = False, limit: int | None = None) -> Stream | None:
-        has_hooks = self._trains and bool(self.settings.callbacks)
-        with seeds.for_split(self.seed, split), self.checks.around_data(has_hooks):
+        """Each split is made under the run's seed, unless it then merely draws the training rows again."""
+        stream, drew = self._split(split, self.seed, training, limit)
+        if stream is None or not drew:
+            return stream
+        past = self.built.past
+        if split == "train":
+            past.first_rows = drawn_rows.digests(stream.first_rows())
+        elif repeated := drawn_rows.repeated(past.first_rows, stream.first_rows()):
+            own, _ = self._split(split, seeds.derived(self.seed, zlib.crc32(split.encode())), training, limit)
+            # What is alike under any seed, such as a column of times, was not drawn.
+            if own is not None and repeated - drawn_rows.repeated(past.first_rows, own.first_rows()):
+                return own
+        return stream
+
+    def _split(self, split: str, seed: int, training: bool, limit: int | None) -> tuple[Stream | None, bool]:
+        """Also says whether `data` drew from the global RNGs."""
+        settings, traits = self.settings, self.built.traits
+        with seeds.for_data(seed) as draws, self.checks.around_data(self._trains and bool(settings.callbacks)):
             data = self._module.data(split)
         if self._loader:
             self._loader.load_tables()
         if data is None:
-            return None
-        shuffle = training and self.settings.shuffle
-        settings = self.settings
+            return None, False
         reads_on = training and not settings.callbacks and not settings.max_steps  # No hook comes between its passes.
-        passes = (settings.max_epochs or 0) if reads_on else 0
-        name = f"data({split!r})"
-        return self.open(data, name, training=training, shuffle=shuffle, limit=limit, passes_without_hooks=passes)
+        stream = self.open(
+            data,
+            f"data({split!r})",
+            training=training,
+            shuffle=training and settings.shuffle,
+            limit=limit,
+            passes_without_hooks=(settings.max_epochs or 0) if reads_on else 0,
+            batch_size=traits.batch_size_of(split) or settings.batch_size,
+            seed=(self.seed + traits.order_offset) % 2**32 if training else self.seed,
+            allow_nan=traits.allows_nan,
+        )
+        return stream, draws.happened
 
     def stream(self, split: str, training: bool = False, limit: int | None = None) -> Stream:
         stream = self.stream_or_none(split, training, limit)
@@ -173,11 +204,9 @@ class Setup(contextlib.ExitStack):
             data,
             name,
             self.built.hardware,
-            batch_size=self.settings.batch_size,
-            seed=self.seed,
             float64=float64.is_asked_for(self.built.layers),
             while_waiting=self._waiting,
-            **options,
+            **{"batch_size": self.settings.batch_size, "seed": self.seed} | options,
         )
         self.callback(stream.close)
         self._opened.append(stream)
