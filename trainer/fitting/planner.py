@@ -23,7 +23,7 @@ class Planner:
         self.scheduled = {name: Rates(each.schedule, length, name=name) for name, each in scheduled.items()}
         self.columns = Columns(Plan(None, None, None, len(self._applied), len(self.scheduled)))
         self.min_rate = 0.0
-        """`rate_scale` takes no optimizer's rate below this. A schedule may still go lower by itself."""
+        """Where there are several rates, `rate_scale` takes none below this before it takes the highest there."""
 
     @property
     def reported_names(self) -> list[str]:
@@ -49,7 +49,8 @@ class Planner:
 
         def scaled(schedules: Sequence[Rates]) -> np.ndarray:
             rates = table(schedules)
-            return np.maximum(rates * rate_scale, np.minimum(rates, self.min_rate))
+            highest = table(self._applied).max(axis=1, keepdims=True) * rate_scale
+            return np.maximum(rates * rate_scale, np.minimum(rates, np.minimum(highest, self.min_rate)))
 
         scheduled = table(list(self.scheduled.values()))
         turns = self._turns[steps % len(self._turns)]
