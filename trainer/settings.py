@@ -154,6 +154,8 @@ class Settings(_KnownNames):
     """For arrays, 32 if not given. A dataset brings its own."""
     shuffle: bool = arguments.flag(True)
     """For training arrays."""
+    overfit_batches: int | None = arguments.count(None)
+    """Trains and validates on the first so many training batches, to see whether the model can learn at all."""
     optimizer: Any = attrs.field(default=DEFAULT_OPTIMIZER, converter=_optimizer)
     schedule: Any = attrs.field(default=None, converter=_schedule)
     update: Any = attrs.field(default=None, converter=_update)

@@ -34,7 +34,7 @@ def _from_format_1(state: dict[str, Any]) -> None:
 
 
 def _from_format_2(state: dict[str, Any]) -> None:
-    loop, identity = dict(state["loop"]), dict(state["identity"])
+    loop, identity = dict(state["loop"]), state["identity"] | {"overfit_batches": None}
     batch_size, accumulate = identity.get("batch size"), identity.pop("accumulate")
     circumstances = masked(state["circumstances"])
     circumstances["number of examples in a step"] = batch_size and batch_size * accumulate

@@ -172,15 +172,19 @@ def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History
 
 def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]:
     setup.built.traits.begin_run(resumes=origin.checkpoint is not None)
-    training = setup.stream("train", training=True)
-    validation = setup.validation_streams()
+    limit = setup.settings.overfit_batches
+    training = setup.stream("train", training=True, limit=limit)
+    if limit is None:
+        validation = setup.validation_streams()
+    else:
+        validation = {split: setup.stream("train", limit=limit) for split in setup.settings.validate_on}
     setup.warn_of_unused_batch_size()
     if origin.checkpoint is None:
         return training, validation
     saved = origin.checkpoint.saved
     if not origin.is_branch:
-        comparison.refuse_another_run(origin.checkpoint.path, comparison.data_differences(saved.identity, training))
-    elif not comparison.has_the_same_data(saved, training, setup.seed):
+        comparison.refuse_another_run(origin.checkpoint.path, comparison.data_differences(saved.identity, training, limit))
+    elif not comparison.has_the_same_data(saved, training, limit, setup.seed):
         return training, validation
     shows_bar = setup.settings.progress and setup.built.hardware.team.is_chief
     for split in validation.keys() & saved.validation_data.keys():

@@ -32,6 +32,7 @@ def identity(settings: Settings, built: Built, optimizers: Optimizers, stream: S
         "optimizer": kinds,
         **stream.identity(),
         "steps_per_epoch": settings.steps_per_epoch,
+        "overfit_batches": settings.overfit_batches,
         "seed": seed,
     }
 
@@ -123,10 +124,10 @@ def refuse_another_run(path: str, differences: list[str]) -> None:
         )
 
 
-def has_the_same_data(saved: format.Saved, training: Stream, seed: int) -> bool:
+def has_the_same_data(saved: format.Saved, training: Stream, overfit_batches: int | None, seed: int) -> bool:
     """Whether a branch can keep its parent's place. Another seed gives another order."""
     contents = {"contents of the training data": training.contents()}
-    found = data_differences(saved.identity, training) + differences(saved.circumstances, contents)
+    found = data_differences(saved.identity, training, overfit_batches) + differences(saved.circumstances, contents)
     return not found and seed == saved.identity["seed"]
 
 
@@ -149,9 +150,9 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     return found
 
 
-def data_differences(before: dict[str, Any], stream: Stream) -> list[str]:
+def data_differences(before: dict[str, Any], stream: Stream, overfit_batches: int | None) -> list[str]:
     now = stream.identity()
-    found = differences(before, now)
+    found = differences(before, now | {"overfit_batches": overfit_batches})
     if ("shuffle" in before) != ("shuffle" in now):
         found.append("the training data has changed between arrays and a dataset")
     return found
