@@ -42,6 +42,7 @@ class Setup(contextlib.ExitStack):
         self.settings, self._module, self._hardware, self.seed = settings, module, hardware, seed
         self._checkpoint, self._trains, self._waiting = checkpoint, trains, waiting
         self._opened: list[Stream] = []
+        self.first_rows: drawn_rows.Digests = []
         self._seeded = contextlib.ExitStack()
         self._loader: Loader | None = None  # While a checkpoint is loaded in part, and may yet turn out not to fit.
 
@@ -101,7 +102,7 @@ class Setup(contextlib.ExitStack):
             with seeds.for_data(self.seed):  # Format 1 kept no input shapes.
                 self._module.data("train")
             self._loader.load_what_fits()
-        self.built.past.first_rows = self._checkpoint.saved.first_rows
+        self.first_rows = self._checkpoint.saved.first_rows
         self._checkpoint = None  # It holds a copy of every variable.
 
     def finish_resuming(self, variables: dict[str, Any]) -> None:
@@ -140,13 +141,12 @@ class Setup(contextlib.ExitStack):
         stream, drew = self._split(split, self.seed, training, limit)
         if stream is None or not drew:
             return stream
-        past = self.built.past
         if split == "train":
-            past.first_rows = drawn_rows.digests(stream.first_rows())
-        elif repeated := drawn_rows.repeated(past.first_rows, stream.first_rows()):
+            self.first_rows = drawn_rows.digests(stream.first_rows())
+        elif repeated := drawn_rows.repeated(self.first_rows, stream.first_rows()):
             own, _ = self._split(split, seeds.derived(self.seed, zlib.crc32(split.encode())), training, limit)
             # What is alike under any seed, such as a column of times, was not drawn.
-            if own is not None and repeated - drawn_rows.repeated(past.first_rows, own.first_rows()):
+            if own is not None and repeated - drawn_rows.repeated(self.first_rows, own.first_rows()):
                 return own
         return stream
 
