@@ -183,7 +183,9 @@ def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]
         return training, validation
     saved = origin.checkpoint.saved
     if not origin.is_branch:
-        comparison.refuse_another_run(origin.checkpoint.path, comparison.data_differences(saved.identity, training, limit))
+        comparison.refuse_another_run(
+            origin.checkpoint.path, comparison.data_differences(saved.identity, training, limit)
+        )
     elif not comparison.has_the_same_data(saved, training, limit, setup.seed):
         return training, validation
     shows_bar = setup.settings.progress and setup.built.hardware.team.is_chief
