@@ -15,7 +15,7 @@ from helpers import Ids, Mean, Net, Rate, crash, curves, files, fit, regression,
 
 from callbacks import BestCheckpoint, BestModel, CSVLog, EarlyStopping, Lambda
 from trainer import History, TrainerWarning
-from trainer.logs.masking import masked
+from trainer.masking import masked
 
 Kind = enum.Enum("Kind", "SMALL LARGE")
 
