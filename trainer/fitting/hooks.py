@@ -6,6 +6,7 @@ import zlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+from trainer.backend import seeds
 from trainer.callback import Callback, LoopCallback
 from trainer.fitting import callback_states
 from trainer.fitting.parts import Parts
@@ -106,7 +107,7 @@ class Hooks:
     def _seeded(self, hook: str, callback: Callback, step: int) -> contextlib.AbstractContextManager:
         """What a hook draws from the global RNGs depends on nothing else, so a resumed run draws the same."""
         numbers = self._parts.setup.seed, step, zlib.crc32(f"{self._keys[id(callback)]}.{hook}".encode())
-        return contextlib.nullcontext(numbers)
+        return seeds.borrowed(*numbers)
 
     def _agree(self) -> None:
         """A callback may act on one worker alone, and all must follow."""

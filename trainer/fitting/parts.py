@@ -97,6 +97,7 @@ class Parts:
             adapted=adapted.tables(built.module),
             input_shapes=adapted.input_shapes(built.module),
             frames=built.past.frames,
+            first_rows=self.setup.first_rows,
             training_data=self.feed.get_state(),
             timing=self.stopwatch.totals(),
             circumstances=self.circumstances,

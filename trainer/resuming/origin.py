@@ -1,11 +1,10 @@
 """What a `fit` starts from: nothing, its own newest checkpoint, or one of another run that it branches from."""
 
 import os
-import secrets
 
 import attrs
 
-from trainer.backend import files
+from trainer.backend import files, seeds
 from trainer.backend.workers import Team
 from trainer.checkpoints import directory, format
 from trainer.checkpoints.store import Checkpoints
@@ -92,4 +91,4 @@ def _seed(settings: Settings, module: Module, path: str, checkpoint: Checkpoint 
     past = built.past_of(module)
     if past is not None and past.trained:  # So that `data` holds out the rows that it held out before.
         return past.seed
-    return secrets.randbelow(2**31)
+    return seeds.draw()
