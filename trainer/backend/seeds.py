@@ -29,11 +29,19 @@ class _State(NamedTuple):
     tensorflow: seed_internals.TensorFlowSeed
 
 
+@attrs.define(eq=False)
+class _Kept:
+    """What an open `left_as_found` will put back."""
+
+    state: _State
+    thread: int = attrs.Factory(threading.get_ident)
+
+
 _changed = threading.Condition()
 _this_thread = threading.local()
 _holders: list[int] = []  # The thread that holds `lock`, once for each time that it has entered.
 _active: "SplitRng | None" = None
-_kept: list[list[_State]] = []  # What each open `left_as_found` will put back, oldest first.
+_kept: list[_Kept] = []  # Oldest first.
 _seeds_drawn: weakref.WeakKeyDictionary[random.Random, int] = weakref.WeakKeyDictionary()
 
 
@@ -158,18 +166,18 @@ def left_as_found() -> Iterator[None]:
     """Whatever is seeded or drawn in here, the caller's random numbers go on where they were. It holds no lock."""
     kept = [] if _runs_input() else _kept
     with lock:
-        kept.append(ours := [_get_state()])
+        kept.append(ours := _Kept(_get_state()))
     try:
         with seed_internals.keras_seed_kept():
             yield
     finally:
         with lock:
-            index = next(index for index, entry in enumerate(kept) if entry is ours)
+            index = kept.index(ours)
             del kept[index]
             if index < len(kept):  # Another thread entered later, and must put back our caller's state, not ours.
-                kept[index][:] = ours
+                kept[index].state = ours.state
             else:
-                _set_state(ours[0])
+                _set_state(ours.state)
 
 
 @contextlib.contextmanager
@@ -226,7 +234,8 @@ def derived(*numbers: int) -> int:
 def draw() -> int:
     """The seed of a run that was given none. After `set_random_seed` it follows from that, and from the runs since."""
     with lock:
-        seed, op_seeds = _kept[0][0].tensorflow if _kept else seed_internals.tensorflow_seed()
+        of_other_runs = [kept.state for kept in _kept if kept.thread != threading.get_ident()]
+        seed, op_seeds = (of_other_runs[0] if of_other_runs else _get_state()).tensorflow
         if seed is None or op_seeds is None:
             return secrets.randbelow(2**31)
         _seeds_drawn[op_seeds] = _seeds_drawn.get(op_seeds, 0) + 1
