@@ -1,8 +1,10 @@
 """Callbacks for `trainer.Trainer`, written on its public API. Each keeps its state in the run's checkpoints."""
 
 from callbacks.best import BestCheckpoint, BestModel
-from callbacks.files import CSVLog, ExportSavedModel
+from callbacks.csv_log import CSVLog
+from callbacks.export import ExportSavedModel
 from callbacks.functions import Lambda
+from callbacks.milestones import Milestones
 from callbacks.mlflow import MLflow
 from callbacks.monitors import EarlyStopping, ReduceOnPlateau
 from callbacks.tensorboard import Histograms, Profiler
@@ -16,6 +18,7 @@ __all__ = [
     "Histograms",
     "Lambda",
     "MLflow",
+    "Milestones",
     "Profiler",
     "ReduceOnPlateau",
 ]

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+from callbacks.keras_names import explained
 from trainer import Callback, Run
 
 Hook = Callable[[Run], object] | None
 
 
+@explained
 class Lambda(Callback):
     """Each function takes what its hook does. Example: `Lambda(on_step=lambda run: print(run.step), every=100)`"""
 

@@ -8,6 +8,7 @@ import attrs
 import tensorflow as tf
 from attrs import validators
 
+from callbacks.keras_names import explained
 from trainer import Callback, Run
 
 _LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "msle", "nll", "perplexity", "ppl", "crossentropy"}
@@ -20,7 +21,7 @@ def _mode(value: str | None) -> str | None:
 
 @attrs.define(eq=False, slots=False)
 class Monitor(Callback):
-    """The base of those that keep the best of a value."""
+    """The base of callbacks that follow the best value of one column of the history."""
 
     monitor: str = "val_loss"
     mode: str | None = attrs.field(
@@ -39,10 +40,14 @@ class Monitor(Callback):
         if self.monitor not in run.names and not self._may_be_logged(run):
             raise self._unknown_name(run.names)
         self._sign = self._direction()
-        # One instance may serve several runs, and a best of another name is no best of this one.
-        if not self._resumed or self._state["watches"] != [self.monitor, self._sign]:
-            self._state = {"watches": [self.monitor, self._sign], "best": None, "waited": 0}
+        earlier = self._state if self._resumed else {}  # One instance may serve several runs.
         self._resumed = False
+        if not earlier or (earlier["watches"] != [self.monitor, self._sign] and not run.already_finished):
+            self._state = {"watches": [self.monitor, self._sign], "best": None, "waited": 0}
+            self._start_counting(run, earlier)
+
+    def _start_counting(self, run: Run, earlier: dict[str, Any]) -> None:
+        """When there is no best by this monitor yet. `earlier` is the state from another monitor, or empty."""
 
     def _may_be_logged(self, run: Run) -> bool:
         """Whether a callback before this one could add a name to the row. None of this package's does but `Lambda`."""
@@ -72,7 +77,7 @@ class Monitor(Callback):
         return 1 if is_lower else -1
 
     def _value(self, run: Run) -> float | None:
-        """That of the row which has just ended. None where a value that is logged now and then is not in it."""
+        """The value in the row that has just ended. None if it is logged only now and then, and not in this row."""
         if self.monitor in run.metrics:
             return run.metrics[self.monitor]
         if self.monitor in run.history.history:
@@ -103,6 +108,7 @@ class Monitor(Callback):
         return state["watches"][0] == self.monitor
 
 
+@explained
 @attrs.define(eq=False, slots=False)
 class EarlyStopping(Monitor):
     """Stops at the `patience`-th validation in a row that does not beat the best by more than `min_delta`.
@@ -137,11 +143,12 @@ class EarlyStopping(Monitor):
                 weight.assign(best)
 
 
+@explained
 @attrs.define(eq=False, slots=False)
 class ReduceOnPlateau(Monitor):
     """Multiplies the schedule by `factor` at the `patience`-th validation in a row with no improvement.
 
-    It then sits out `cooldown` validations. No cut takes the rate of that moment below `min_rate`.
+    It then waits for `cooldown` validations. No cut takes the rate of any group of weights below `min_rate`.
 
     Example: `ReduceOnPlateau("val_loss", patience=2, factor=0.5, min_rate=1e-5)`
     """
@@ -151,12 +158,16 @@ class ReduceOnPlateau(Monitor):
     min_rate: float = attrs.field(default=0.0, kw_only=True, converter=float, validator=validators.ge(0))
     cooldown: int = Callback.count_field(0, least=0, kw_only=True)
 
+    def on_start(self, run: Run) -> None:
+        super().on_start(run)
+        run.min_rate = max(run.min_rate, self.min_rate)  # For the lower rates, which reach it before the highest.
+
     def on_validation(self, run: Run) -> None:
         self._improved(run)
         if self._state.get("cooling"):
             self._state |= {"cooling": self._state["cooling"] - 1, "waited": 0}
         elif self._state["waited"] >= self.patience:
-            rate = min(value for name, value in run.metrics.items() if name.partition("/")[0] == "learning_rate")
+            rate = max(value for name, value in run.metrics.items() if name.partition("/")[0] == "learning_rate")
             floor = self.min_rate / rate if rate else 0
             run.rate_scale *= min(max(self.factor, floor), 1)
             self._state |= {"cooling": self.cooldown, "waited": 0}

@@ -5,9 +5,11 @@ import os
 import attrs
 import tensorflow as tf
 
+from callbacks.keras_names import explained
 from trainer import Callback, Run
 
 
+@explained
 @attrs.define(eq=False, slots=False)
 class Histograms(Callback):
     """A histogram of each weight, at each validation or `every` so many steps. Example: `Histograms(every=1000)`"""
@@ -24,6 +26,7 @@ class Histograms(Callback):
                 tf.summary.histogram(f"weights/{index:03d}_{weight.name}", weight.value, step=run.step)
 
 
+@explained
 @attrs.define(eq=False, slots=False)
 class Profiler(Callback):
     """Profiles steps `first` to `last`, both included, into profile/. Example: `Profiler(10, 20)`

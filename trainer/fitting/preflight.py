@@ -15,12 +15,13 @@ from trainer.backend import devices
 from trainer.backend.hardware import Hardware
 from trainer.backend.variables import raw
 from trainer.checks import compiler
+from trainer.fitting import memory
 from trainer.fitting.learner import make_learner
 from trainer.inference.evaluation import Evaluator
 from trainer.messages import TrainerWarning
 from trainer.model import built
 from trainer.module import Module
-from trainer.report import Report
+from trainer.report import LayerSize, Memory, Report
 from trainer.settings import Settings
 from trainer.setup import Setup
 from trainer.traced.replicas import has_collectives
@@ -37,13 +38,17 @@ def check(settings: Settings, module: Module) -> Report:
             preflight.problems.append(f"{type(error).__name__}: {error}")
     problems = preflight.problems + [str(each.message) for each in caught if each.category is TrainerWarning]
     target = f"{type(module).__name__} on {replicas} {kind.upper()} replica{'s' if replicas > 1 else ''}"
-    return Report(target, list(dict.fromkeys(problems)), preflight.notes)
+    return Report(
+        target, list(dict.fromkeys(problems)), preflight.notes, memory=preflight.memory, layers=preflight.layers
+    )
 
 
 class _Preflight:
     def __init__(self, settings: Settings, module: Module, for_tpu: bool, replicas: int) -> None:
         self.problems: list[str] = []
         self.notes: list[str] = []
+        self.memory: Memory | None = None
+        self.layers: list[LayerSize] = []
         self._module, self._for_tpu, self._replicas = module, for_tpu, replicas
         self._seed = built.seed_of(module, settings.seed)
         self._under_xla = for_tpu or settings.compile == "xla"
@@ -90,6 +95,8 @@ class _Preflight:
         self.problems += blockers  # Now, in case the trace raises.
 
         learner = make_learner(setup, train)
+        self.memory = memory.estimate(setup, learner, train, self._replicas)
+        self.layers = memory.layer_sizes(setup.built.weights)
         graphs = [learner.trace.graph, *learner.update_graphs]
         graphs += [Evaluator(setup, stream).trace.graph for stream in validation.values()]
         self._cannot_resume(setup.checks.caveats(learner.trace, learner.update_graphs))

@@ -92,7 +92,7 @@ class Evaluator:
 def one_pass(stream: Stream, team: Team, pace: Pace, most: int = CAPACITY) -> Iterator[Page]:
     """`most` is the most batches in a page."""
     while True:
-        limit = team.gather(min(pace.steps, most))[0]
+        limit = team.gather(min(pace.steps, most), "a page of a pass")[0]
         pace.begin()
         stream.commit()
         page = stream.take(limit)

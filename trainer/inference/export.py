@@ -11,12 +11,10 @@ import attrs
 
 from trainer.backend import files
 from trainer.data import Stream
-from trainer.inference import endpoints, saved_model
+from trainer.inference import endpoints, saved_model, trained
 from trainer.inference.endpoints import Endpoint, Sample
 from trainer.messages import suggest
-from trainer.model import loading
 from trainer.model.built import Built
-from trainer.resuming.state import Checkpoint
 
 Place = Callable[[str, Callable[[str], object]], object]
 """Has a function fill a scratch folder, and puts that at a path, as `Run.write_file` does."""
@@ -70,7 +68,7 @@ class Export:
             else:
                 with tempfile.TemporaryDirectory() as scratch:
                     write(scratch)
-        team.gather(None)  # So the export is there when any worker returns.
+        team.gather(None, "the end of an export")  # So the export is there when any worker returns.
 
     def _endpoint(self, key: str, sample: Sample | None) -> Endpoint:
         built = self.built
@@ -96,8 +94,5 @@ def during_fit(
     export = Export.plan(built, path, call, input_signature)
     with contextlib.ExitStack() as stack:
         if which is not None:
-            checkpoint = Checkpoint.read(run_dir, which)
-            if checkpoint is None:
-                raise FileNotFoundError(f"Cannot export the checkpoint {which!r}: the run has saved none yet.")
-            stack.enter_context(loading.temporarily(built, checkpoint.saved, checkpoint.path))
+            stack.enter_context(trained.temporarily(built, trained.read(run_dir, which, built.module)))
         export.write(stream, place)

@@ -1,4 +1,4 @@
-"""The verbs that only read a module: `evaluate`, `predict` and `restore`. None of them ever uses random weights."""
+"""The verbs that only read a module: `evaluate`, `predict`, `restore` and `export`. None uses random weights."""
 
 import contextlib
 import math
@@ -8,19 +8,18 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
-from trainer import arguments
 from trainer.backend.devices import Hardware
-from trainer.checkpoints import directory, format
-from trainer.checkpoints.store import Checkpoints
+from trainer.checkpoints import directory
 from trainer.data import Stream
+from trainer.inference import trained
 from trainer.inference.evaluation import Evaluator
 from trainer.inference.export import Export, replace_folder
 from trainer.inference.prediction import Predictor
 from trainer.logs.console import Console
 from trainer.messages import suggest, warn
-from trainer.model import adapted, built, loading, tables
+from trainer.model import adapted, built, tables
 from trainer.module import Module
-from trainer.resuming.state import Checkpoint
+from trainer.resuming import comparison
 from trainer.settings import Settings
 from trainer.setup import Setup
 from trainer.traced import embeddings
@@ -52,9 +51,11 @@ class Inference:
             yield from predictor.batches(advance)
 
     def restore(self, module: Module, which: str | int | None) -> None:
-        checkpoint = self._checkpoint(module, which)
-        with Setup(self.settings, module, self.hardware, checkpoint.saved.identity["seed"], checkpoint) as setup:
+        built.of(module)
+        checkpoint = trained.read(self.run_dir, which, module)
+        with trained.SetupFromCheckpoint(self.settings, module, self.hardware, checkpoint) as setup:
             setup.finish_loading(lambda: None)
+            setup.built.past.chosen_checkpoint = None if which is None else checkpoint.path
 
     def export(
         self, module: Module, path: str, which: str | int | None, call: Callable | str | None, input_signature: Any
@@ -74,9 +75,12 @@ class Inference:
                     export.build_layers()
 
             setup.finish_loading(build_layers)
-            if was_trained and which is not None:
-                checkpoint = self._checkpoint(module, which)
-                stack.enter_context(loading.temporarily(setup.built, checkpoint.saved, checkpoint.path))
+            if which is not None and was_trained:
+                checkpoint = trained.read(self.run_dir, which, module)
+                stack.enter_context(trained.temporarily(setup.built, checkpoint))
+                comparison.warn_of_another_module(setup.built, checkpoint)
+            elif which is not None:
+                setup.built.past.trained = False  # So the next verb loads the final model, as it would have.
             export.write(stream, replace_folder)
             return list(export.paths.values())
 
@@ -87,11 +91,11 @@ class Inference:
         return past is not None and past.trained
 
     def _setup(self, module: Module, which: str | int | None = None) -> Setup:
-        """The seed is that of the run which the weights come from, so that `data` splits as it did there."""
+        """A module that has trained weights keeps them. Any other gets a checkpoint's."""
         if self._is_trained(module):
             return Setup(self.settings, module, self.hardware, built.seed_of(module, None))
-        checkpoint = self._checkpoint(module, which)
-        return Setup(self.settings, module, self.hardware, checkpoint.saved.identity["seed"], checkpoint)
+        checkpoint = trained.read(self.run_dir, which, module)
+        return trained.SetupFromCheckpoint(self.settings, module, self.hardware, checkpoint)
 
     def _adopt(self, module: Module) -> None:
         """Builds a module that was given a model. It counts as trained, unless `build` only builds on that model."""
@@ -100,34 +104,6 @@ class Inference:
             seed = directory.stored_seed(self.run_dir)
         with Setup(self.settings, module, self.hardware, seed or 0):
             pass
-
-    def _checkpoint(self, module: Module, which: str | int | None) -> Checkpoint:
-        built.of(module)
-        store = Checkpoints(self.run_dir or "")
-        state = store.load(self._step(which)) if self.run_dir else None
-        if state is None:
-            where = f"{self.run_dir} holds no checkpoint" if self.run_dir else "the Trainer has no run_dir"
-            raise FileNotFoundError(
-                f"There are no trained weights for {type(module).__name__}: {where}. "
-                "Call fit first, or give the run_dir of a run that has saved."
-            )
-        return Checkpoint(str(store.newest), format.from_disk(state))
-
-    def _step(self, which: str | int | None) -> int | None:
-        if which is None:
-            return None
-        if not isinstance(which, str):
-            return arguments.to_count(which, "checkpoint")
-        if which.strip().isdecimal():
-            return int(which)
-        newest = Checkpoints(self.run_dir or "").load(tensors=False)
-        if newest is None:
-            return None
-        kept = {name.lower(): steps for name, steps in format.from_disk(newest).loop.kept_checkpoints.items() if steps}
-        if which.lower() in kept:
-            return kept[which.lower()][0]
-        hint = suggest(which, kept) if kept else "Train with callbacks.BestCheckpoint, or give a step."
-        raise ValueError(f"The run in {self.run_dir} keeps no checkpoint under the name {which!r}. {hint}")
 
     @contextlib.contextmanager
     def _predicting(

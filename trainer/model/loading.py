@@ -1,7 +1,5 @@
 """Gives a built module the state that a checkpoint has for it."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import keras
@@ -15,11 +13,12 @@ from trainer.model.built import Built
 
 class Loader:
     def __init__(self, built: Built, saved: format.Saved, path: str, averaged: bool) -> None:
-        """`averaged` takes the averages of `use_ema` for the weights, as all but a resumed run should."""
+        """For inference the weights are the final model's: `use_ema`'s averages, and then what `on_end` changed."""
         self._built, self._saved, self._path = built, saved, path
         self._values = dict(saved.variables)
         if averaged:
             self._values |= {name: saved.variables[average] for name, average in saved.averages.items()}
+            self._values |= saved.final
         self._own_values = variables.Backup(built.variables().values())
         self._own_tables = adapted.tables(built.module)
         self._own_frames = built.past.frames
@@ -78,18 +77,6 @@ class Loader:
     def _finalize(self) -> None:
         for layer in adapted.normalizations(self._built.module):
             layer.finalize_state()
-
-
-@contextlib.contextmanager
-def temporarily(built: Built, saved: format.Saved, path: str) -> Iterator[None]:
-    """Gives a trained module a checkpoint's weights, and then its own again."""
-    loader, seed = Loader(built, saved, path, averaged=True), built.past.seed
-    try:
-        loader.load_all()
-        yield
-    finally:
-        loader.take_back()
-        built.past.seed = seed
 
 
 def architecture(layers: list[Any]) -> list[str]:

@@ -1,16 +1,15 @@
-"""Callbacks that write a file into the run's directory."""
+"""The history as a CSV file."""
 
 import csv
 import os
-import tempfile
 
 import attrs
 
-from callbacks.best import with_key
-from callbacks.monitors import EarlyStopping
+from callbacks.keras_names import explained
 from trainer import Callback, Run
 
 
+@explained
 @attrs.define(eq=False, slots=False)
 class CSVLog(Callback):
     """The history as a CSV file, with each row once however often the run resumes. Example: `CSVLog()`
@@ -64,29 +63,8 @@ def _row(run: Run, index: int) -> dict[str, float]:
 
 
 def _heading(name: str) -> str:
-    """Apart from the column of steps, and on one line."""
+    """On one line, distinct from the column of steps, and no formula to a spreadsheet."""
     if name == "step":
         return "step (reported)"
-    return name if name.isprintable() else repr(name)[1:-1]
-
-
-@attrs.define(eq=False, slots=False)
-class ExportSavedModel(Callback):
-    """Exports the final model for serving. Example: `ExportSavedModel()`, then `tf.saved_model.load(...).serve(x)`
-
-    A relative `path` starts from the run's directory. It waits for the best weights that EarlyStopping restores.
-    """
-
-    path: str = attrs.field(default="saved_model", converter=os.fspath)
-    input_signature: list | None = attrs.field(default=None, kw_only=True)
-    """Needed for a subclassed model whose inputs are not float32."""
-
-    def on_end(self, run: Run) -> None:
-        for callback in run.callbacks:
-            if isinstance(callback, EarlyStopping):
-                callback.restore_weights(run)
-        for key, model in run.models.items():
-            # Every worker exports, as saving may wait for the others. Only the chief's copy is kept.
-            with tempfile.TemporaryDirectory() as scratch:
-                path = run.path(with_key(self.path, key)) if run.is_chief else scratch
-                model.export(path, format="tf_saved_model", verbose=False, input_signature=self.input_signature)
+    name = name if name.isprintable() else repr(name)[1:-1]
+    return f"'{name}" if name.lstrip().startswith(("=", "+", "-", "@")) else name

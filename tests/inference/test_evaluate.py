@@ -1,0 +1,61 @@
+"""What the verbs that only read give back, and what they tell."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import Mean, fit, trainer
+
+from callbacks import Lambda
+from trainer import TrainerWarning
+
+
+class Confusion(keras.Metric):
+    def __init__(self):
+        super().__init__()
+        self.counts = self.add_variable((2, 2), "zeros", name="counts")
+
+    def update_state(self, labels, guesses):
+        self.counts.assign_add(tf.einsum("ni,nj->ij", tf.one_hot(labels, 2), tf.one_hot(guesses, 2)))
+
+    def result(self):
+        return self.counts
+
+
+class Guesses(Mean):
+    def build(self):
+        self.confusion = Confusion()
+        return super().build()
+
+    def loss(self, batch, training):
+        self.confusion.update_state(batch[:, 0], batch[:, 1])
+        return self.model(batch)
+
+
+@pytest.mark.parametrize("devices", [1, 2])
+def test_a_matrix_is_handed_on_whole(devices):
+    seen = []
+    watch = Lambda(on_validation=lambda run: seen.append((run.module.confusion.result().numpy(), run.matrices)))
+    module = Guesses(np.array([[0, 0], [1, 1]]), np.array([[0, 1], [0, 1], [1, 1]]))
+    history = fit(module, devices=devices, max_epochs=2, callbacks=[watch])
+    assert list(history.history) == ["loss", "val_loss", "learning_rate"]
+    for own, matrices in seen:
+        assert own.tolist() == matrices["val_confusion"].tolist() == [[0, 2], [0, 1]]
+        assert matrices["confusion"].tolist() == [[1, 0], [0, 1]]
+    assert len(seen) == 2
+    assert trainer(devices=devices).evaluate(module)["confusion"].tolist() == [[0, 2], [0, 1]]
+
+
+class Scaled(Mean):
+    def __init__(self, scale):
+        super().__init__([1.0], [1.0])
+        self.scale = scale
+
+
+@pytest.mark.parametrize(
+    ("verb", "arguments"), [("evaluate", []), ("predict", [[1.0]]), ("restore", []), ("export", ["out"])]
+)
+def test_each_verb_tells_of_other_hyperparameters(verb, arguments):
+    fit(Scaled(2.0), run_dir="run")
+    with pytest.warns(TrainerWarning, match="scale was 2.0 and is now 3.0"):
+        getattr(trainer(run_dir="run"), verb)(Scaled(3.0), *arguments)
