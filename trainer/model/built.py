@@ -35,6 +35,8 @@ class Past:
     """Where it last took a step."""
     frames: list[list[str]] = attrs.Factory(list)
     """The column labels of each DataFrame that it was trained on."""
+    first_rows: list[list[int]] = attrs.Factory(list)
+    """Checksums of the first rows that it was trained on, if `data` drew random numbers."""
     predictions: int = 0
     """The calls of `predict` so far, each of which draws other random numbers."""
     chosen_checkpoint: str | None = None
