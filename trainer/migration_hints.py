@@ -26,6 +26,7 @@ _ELSEWHERE = {
     "Call Trainer.check(module), or give max_steps=1 and validation_steps=1.": "fast_dev_run",
     "Validation is traced before the first step anyway, and Trainer.check(module) does more.": "num_sanity_val_steps",
     "Here that is min_rate, an argument of callbacks.ReduceOnPlateau.": "min_lr",
+    "Give it to the keras.utils.PyDataset, as in Keras 3.": "workers use_multiprocessing max_queue_size",
     "The Trainer chooses how many steps run in one call, so leave it out.": "steps_per_execution iterations_per_loop",
 }
 _KERAS_CALLBACKS = {

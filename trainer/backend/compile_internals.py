@@ -13,7 +13,9 @@ from keras.src.trainers.compile_utils import CompileLoss
 from keras.src.utils import naming
 
 from trainer.backend import patching
+from trainer.backend.held_optimizers import parts_of
 
+_DIVIDE_AMONG_REPLICAS = keras_loss.scale_loss_for_distribution
 # What an optimizer keeps when it adopts another's state. Its tracker appends to its own list of variables.
 _KEPT_ATTRIBUTES = ("name", "loss_scale_factor", "_learning_rate", "_variables", "_tracker", "_distribution_strategy")
 
@@ -77,6 +79,11 @@ def own_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any
 def reduced(loss: keras.Loss, values: Any, sample_weight: Any, mask: Any) -> Any:
     """What calling the loss does with the values of its `call`."""
     return keras_loss.reduce_weighted_values(values, sample_weight, mask, loss.reduction, loss.dtype)
+
+
+def divided_losses() -> contextlib.AbstractContextManager:
+    """Undoes `internals.undivided_losses`, for a step that leaves it to the optimizer to add up the replicas."""
+    return patching.wrapped(keras_loss, "scale_loss_for_distribution", lambda _, value: _DIVIDE_AMONG_REPLICAS(value))
 
 
 def compiled_holders(model: keras.Model) -> list[Any]:
@@ -163,11 +170,24 @@ def _state(optimizer: keras.Optimizer) -> list[keras.Variable]:
 
 def build_wrapper(wrapper: keras.Optimizer, weights: list[keras.Variable]) -> None:
     """Builds a `LossScaleOptimizer` or `MultiOptimizer` around members that already have their state."""
-    inner = getattr(wrapper, "inner_optimizer", wrapper)
-    members = getattr(inner, "optimizers", [inner])
     with contextlib.ExitStack() as stack, wrapper._distribution_strategy.scope():
-        for member in members:
+        for member in parts_of(wrapper):
             if member.built:
                 stack.enter_context(patching.replaced(member, "build", lambda variables: None))
         if not wrapper.built:
             wrapper.build(weights)
+
+
+TENSORBOARD_PROFILER_STATE = ("_profiler_started", "_is_tracing")
+"""Attributes of the `TensorBoard` callback that describe this process, and so must not be restored."""
+
+
+def profiles(tensorboard: keras.callbacks.TensorBoard) -> bool:
+    """It keeps `profile_batch` under no public name."""
+    return tensorboard._should_trace
+
+
+def settle_monitor(callback: Any) -> None:
+    """Has a monitoring callback choose between min and max, which it otherwise does at its first epoch's end."""
+    if callback.monitor_op is None:
+        callback._set_monitor_op()

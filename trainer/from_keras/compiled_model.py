@@ -6,7 +6,8 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.backend import compile_internals, internals
+from trainer.backend import compile_internals
+from trainer.backend.held_optimizers import held_optimizers, parts_of
 from trainer.from_keras import batches, class_weights, losses
 from trainer.from_keras.metrics import Latest, ModelMetrics, StepLogs
 from trainer.from_keras.names import Names
@@ -173,7 +174,8 @@ class CompiledModel(Traits):
             outputs = getattr(self.model, "outputs", None) or [None]
             batch = x, y, class_weights.of_labels(self.class_weight, y, outputs[0], sample_weight)
         step = self.model.train_step if training else self.model.test_step
-        self.step_logs[training].update_state(step(batch))
+        with compile_internals.divided_losses():
+            self.step_logs[training].update_state(step(batch))
         return {}
 
     def _compiled_losses(self, y: Any, y_pred: Any, sample_weight: Any) -> dict[str, Any]:
@@ -201,29 +203,11 @@ def overrides(model: keras.Model, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
 
 
-def optimizers_of(model: keras.Model) -> dict[str, keras.Optimizer]:
-    """Every optimizer that the model or a layer under it holds, named for its attribute."""
-    found: dict[int, tuple[str, keras.Optimizer]] = {}
-    for index, layer in enumerate(internals.all_layers(model)):
-        for attribute, value in vars(layer).items():
-            members = keras.tree.flatten_with_path(value) if _may_hold_optimizers(value) else [((), value)]
-            for path, member in members:
-                if isinstance(member, keras.Optimizer):
-                    name = "_".join(map(str, [attribute.lstrip("_"), *path, *([index] if index else [])]))
-                    found.setdefault(id(member), (name, member))
-    return dict(found.values())
-
-
-def _may_hold_optimizers(value: Any) -> bool:
-    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return any(isinstance(member, keras.Optimizer) for member in members)
-
-
 def _steps_taken(model: keras.Model) -> int:
     if model.optimizer is not None and compile_internals.is_for_other_weights(model.optimizer, model.weights):
         return 0
-    optimizers = optimizers_of(model).values() if overrides(model, "train_step") else [model.optimizer]
-    members = [member for each in optimizers if each is not None for member in getattr(each, "optimizers", [each])]
+    optimizers = held_optimizers(model).values() if overrides(model, "train_step") else [model.optimizer]
+    members = [part for each in optimizers if each is not None for part in parts_of(each)]
     return max((int(member.iterations.numpy()) for member in members), default=0)
 
 

@@ -1,0 +1,33 @@
+"""The optimizers that a Keras model holds, and the ones inside those."""
+
+from typing import Any
+
+import keras
+
+from trainer.backend import internals
+
+
+def held_optimizers(model: keras.Model) -> dict[str, keras.Optimizer]:
+    """Those of the model and of every layer under it, each named for its attribute."""
+    found: dict[int, tuple[str, keras.Optimizer]] = {}
+    for index, layer in enumerate(internals.all_layers(model)):
+        for attribute, value in vars(layer).items():
+            for path, member in _members(value):
+                if isinstance(member, keras.Optimizer):
+                    words = [attribute.lstrip("_"), *path, *([index] if index else [])]
+                    found.setdefault(id(member), ("_".join(map(str, words)), member))
+    return dict(found.values())
+
+
+def parts_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
+    """Those that have a learning rate: itself, or what a `LossScaleOptimizer` or a `MultiOptimizer` wraps."""
+    inner = getattr(optimizer, "inner_optimizer", optimizer)
+    return list(getattr(inner, "optimizers", [inner]))
+
+
+def _members(value: Any) -> list[tuple[tuple, Any]]:
+    if isinstance(value, dict):
+        return [((key,), member) for key, member in value.items()]
+    if isinstance(value, list | tuple):
+        return [((place,), member) for place, member in enumerate(value)]
+    return [((), value)]

@@ -1,0 +1,154 @@
+"""`keras.Model.fit`, on top of `Module.from_keras` and `Trainer.fit`."""
+
+import contextlib
+import os
+import shutil
+import tempfile
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+
+from trainer import arguments, keras_callbacks, tracebacks
+from trainer.backend.held_optimizers import parts_of
+from trainer.callback import Callback
+from trainer.from_keras import fit_data
+from trainer.history import History
+from trainer.keras_callbacks.adapter import KerasCallbacks
+from trainer.module import KerasModule
+from trainer.trainer import Trainer
+
+_NEED_A_DIRECTORY = ("checkpoint_every", "log_every", "max_time", "start_from")
+_NEED_THE_TRAINERS_STEP = [
+    "optimizer",
+    "update",
+    "accumulate",
+    "clip_norm",
+    "lazy_embeddings",
+    "max_bad_steps",
+    "spike_factor",
+    "shard_optimizer",
+]
+
+
+class KerasHistory(keras.callbacks.History):
+    """What `Model.fit` returns. It also has the attributes of the Trainer's `History`, such as `steps` and `plot`."""
+
+    of_run: History | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        if self.of_run is None or name.startswith("_"):
+            raise AttributeError(f"History has no attribute {name!r}.")
+        return getattr(self.of_run, name)
+
+
+@tracebacks.shortened
+def fit_keras(
+    model: keras.Model,
+    x: Any = None,
+    y: Any = None,
+    batch_size: int | None = None,
+    epochs: int = 1,
+    verbose: int | str = "auto",
+    callbacks: Any = None,
+    validation_split: float = 0.0,
+    validation_data: Any = None,
+    shuffle: bool = True,
+    class_weight: Mapping[Any, float] | None = None,
+    sample_weight: Any = None,
+    initial_epoch: int = 0,
+    steps_per_epoch: int | None = None,
+    validation_steps: int | None = None,
+    validation_batch_size: int | None = None,
+    validation_freq: int | list[int] = 1,
+    **options: Any,
+) -> Any:
+    """Trains a compiled model as `model.fit` does. `options` are the Trainer's, and `run_dir` makes it safe to kill.
+
+    Example: `history = fit_keras(model, x, y, epochs=20, validation_split=0.2, run_dir="runs/a")`
+    """
+    if not isinstance(model, keras.Model):
+        raise TypeError(f"fit_keras takes a compiled keras.Model first; got {model!r}.")
+    if "max_epochs" in options:
+        raise TypeError("fit_keras takes epochs, as Model.fit does, and not max_epochs.")
+    epochs = arguments.to_count(epochs, "epochs", least=0)
+    epochs = min(epochs, keras.config.max_epochs() or epochs)
+    initial_epoch = arguments.to_count(initial_epoch, "initial_epoch", least=0)
+    if not isinstance(validation_freq, list | tuple | range):
+        validation_freq = arguments.to_count(validation_freq, "validation_freq")
+
+    training, validation = fit_data.splits((x, y, sample_weight), validation_data, validation_split)
+    train = fit_data.Split.of(training, batch_size, steps_per_epoch)
+    val = fit_data.Split.of(validation, validation_batch_size or batch_size, validation_steps)
+    module = KerasModule(
+        model,
+        {"train": train.data, "val": val.data},
+        class_weight,
+        batch_sizes={"train": train.batch_size, "val": val.batch_size},
+        uses_train_step=_needs_keras_step(model) and options.keys().isdisjoint(_NEED_THE_TRAINERS_STEP),
+        allows_nan=True,
+    )
+
+    given = keras_callbacks.flattened(callbacks or [])
+    if not any(isinstance(callback, keras.callbacks.History) for callback in given):
+        given.append(KerasHistory())
+    params = {"verbose": verbose, "epochs": epochs, "steps": train.nominal_steps}
+    if epochs <= initial_epoch:
+        return _without_training(model, given, params)
+    adapted = keras_callbacks.adapted(
+        given, initial_epoch=initial_epoch, validation_freq=validation_freq, params=params
+    )
+
+    shows_own_bar = any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given)
+    settings: dict[str, Any] = {
+        "max_epochs": epochs - initial_epoch,
+        "steps_per_epoch": train.steps,
+        "validation_steps": val.steps,
+        "shuffle": bool(shuffle),
+        "progress": bool(verbose) and not shows_own_bar,
+        "callbacks": adapted,
+    }
+    has_own_callbacks = any(isinstance(callback, Callback) for callback in given)
+    with _directory(options, initial_epoch, has_own_callbacks) as where:
+        of_run = Trainer(**settings | options | where).fit(module)
+    model.history = next(each.history for each in adapted if isinstance(each, KerasCallbacks))
+    model.history.of_run = of_run
+    return model.history
+
+
+def _needs_keras_step(model: keras.Model) -> bool:
+    """Where the Trainer's own update would not do what `fit` does. Keras's `train_step` then runs in the loop."""
+    optimizer = getattr(model, "optimizer", None)
+    if optimizer is None:
+        return False
+    parts = [optimizer, *parts_of(optimizer)]
+    is_frozen = not model.trainable or (model.built and bool(model.weights) and not model.trainable_weights)
+    is_stock = all(type(part).__module__.startswith("keras.") for part in parts)
+    return is_frozen or not is_stock or any(part.use_ema or part.gradient_accumulation_steps for part in parts)
+
+
+def _without_training(model: keras.Model, callbacks: list[Any], params: dict[str, Any]) -> Any:
+    of_keras = [callback for callback in callbacks if isinstance(callback, keras.callbacks.Callback)]
+    together = keras.callbacks.CallbackList(of_keras, model=model, **params)
+    together.on_train_begin()
+    together.on_train_end()
+    return model.history
+
+
+@contextlib.contextmanager
+def _directory(options: dict[str, Any], initial_epoch: int, has_own_callbacks: bool) -> Iterator[dict[str, Any]]:
+    """The Trainer's arguments on where the run lives. Like `fit`, it leaves no file unless something asks for one."""
+    if options.get("run_dir") is not None:
+        # A script's later stage, with another optimizer or other trainable weights, is a run of its own.
+        yield {"run_dir": os.path.join(options["run_dir"], f"from-epoch-{initial_epoch}")} if initial_epoch else {}
+    elif has_own_callbacks or any(options.get(name) is not None for name in _NEED_A_DIRECTORY):
+        yield {}
+    else:
+        scratch = tempfile.mkdtemp(prefix="fit-keras-")
+        try:
+            yield {"run_dir": scratch, "checkpoint_every": None, "log_every": None}
+        except FloatingPointError:  # Its message names the file that holds the bad batch.
+            scratch = ""
+            raise
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)

@@ -1,0 +1,27 @@
+"""Keras's callbacks, run as they are among the Trainer's own."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import keras
+
+from trainer.keras_callbacks.adapter import KerasCallbacks
+
+
+def adapted(callbacks: Iterable[Any], **options: Any) -> tuple[Any, ...]:
+    """The same callbacks, with Keras's folded into one, at the place of the first. `options` go to that one."""
+    flat = flattened(callbacks)
+    places = [place for place, callback in enumerate(flat) if isinstance(callback, keras.callbacks.Callback)]
+    if not places:
+        return tuple(flat)
+    others = [callback for place, callback in enumerate(flat) if place not in places]
+    others.insert(places[0], KerasCallbacks([flat[place] for place in places], **options))
+    return tuple(others)
+
+
+def flattened(callbacks: Any) -> list[Any]:
+    if isinstance(callbacks, keras.callbacks.CallbackList):
+        return flattened(callbacks.callbacks)
+    if isinstance(callbacks, list | tuple):
+        return [callback for member in callbacks for callback in flattened(member)]
+    return [callbacks]

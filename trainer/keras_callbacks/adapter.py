@@ -1,0 +1,271 @@
+"""Calls Keras's hooks, in Keras's order, from the Trainer's."""
+
+import collections
+import contextlib
+import math
+import numbers
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import attrs
+import keras
+
+from trainer.backend import compile_internals
+from trainer.backend.variables import Backup
+from trainer.callback import LoopCallback, Run
+from trainer.keras_callbacks import stock
+from trainer.keras_callbacks.rates import RateLink
+from trainer.keras_callbacks.view import view_of
+from trainer.model.built import Built
+
+
+@attrs.define
+class _Place:
+    """Which hooks have been called, so that a resumed run calls each once."""
+
+    first_epoch: int
+    """Keras's number for the run's epoch 0."""
+    epoch: int | None = None
+    """The run's epoch that has begun and not yet ended."""
+    epoch_start: int = 0
+    """The step at which it began."""
+    batch: int | None = None
+    """The batch that has begun and not yet ended, counted from the epoch's start."""
+    bad_loss: float | None = None
+
+
+class _Copied(dict):
+    """Nothing changes it or its members, so the Trainer need not copy it again."""
+
+    def __deepcopy__(self, memo: Any) -> "_Copied":
+        return self
+
+
+class KerasCallbacks(LoopCallback):
+    def __init__(
+        self,
+        callbacks: Sequence[keras.callbacks.Callback],
+        initial_epoch: int = 0,
+        validation_freq: int | Sequence[int] = 1,
+        params: dict[str, Any] | None = None,
+    ) -> None:
+        """The arguments are those of `Model.fit`. `params` replace those that follow from the Trainer's."""
+        self.callbacks = list(callbacks)
+        self._initial_epoch, self._validation_freq, self._given_params = initial_epoch, validation_freq, params or {}
+        self._place = _Place(initial_epoch)
+
+    @property
+    def every(self) -> int:  # type: ignore[override]
+        """The one step after which `on_step` is due."""
+        place = self._place
+        return sys.maxsize if place.batch is None else place.epoch_start + place.batch + self._view.steps_per_execution
+
+    def attach(self, built: Built, learner: Any) -> None:
+        self._built, self._learner, self._view = built, learner, view_of(built, learner)
+        self._rates = RateLink(learner, self._view.uses_own_optimizer)
+        self._place = _Place(self._initial_epoch)
+        self._saved: dict[str, Any] = {}
+        self._states: dict[int, Any] = {}
+        self._epoch_logs: dict[str, Any] | None = None  # From validation until the epoch's end.
+        self._last_logs: dict[str, Any] = {}
+        histories = [each for each in self.callbacks if isinstance(each, keras.callbacks.History)]
+        self.history = histories[-1] if histories else keras.callbacks.History()
+        ranks: collections.Counter[str] = collections.Counter()
+        self._hosted: dict[str, stock.Hosted] = {}
+        for callback in self.callbacks if histories else [*self.callbacks, self.history]:
+            kind = type(callback).__name__
+            self._hosted[f"{kind}-{ranks[kind]}"] = stock.hosted(callback)
+            ranks[kind] += 1
+
+    def get_state(self) -> dict[str, Any]:
+        """It is asked for around every hook, so only the callbacks that have been called since are read again."""
+        for each in self._hosted.values():
+            if id(each.callback) not in self._states:
+                self._states[id(each.callback)] = each.get_state(self._view.saved_name)
+        states = _Copied({key: self._states[id(each.callback)] for key, each in self._hosted.items()})
+        return {"place": attrs.asdict(self._place), "rates": dict(self._rates.assigned), "callbacks": states}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        self._place, self._rates.assigned, self._saved = _Place(**state["place"]), state["rates"], state["callbacks"]
+        self._rates.apply()
+
+    def on_start(self, run: Run) -> None:
+        model, length = self._view.model, self._learner.length
+        self._hosted = {key: each for key, each in self._hosted.items() if each.takes_part(run, self._learner)}
+        self._follows = {
+            phase: [each.callback for each in self._hosted.values() if each.follows_batches(phase)]
+            for phase in ("train", "test")
+        }
+        epochs = length.max_epochs or math.ceil((length.steps or 1) / (length.epoch_steps or math.inf)) or 1
+        verbose = int(run.settings["trainer"]["progress"])
+        self.params = {"verbose": verbose, "epochs": epochs, "steps": length.epoch_steps} | self._given_params
+        if not model.compiled:
+            stock.choose_modes(self.callbacks, self._built.metrics)
+        model.history, model.stop_training = self.history, False
+        resumes = bool(self._saved)
+        with contextlib.ExitStack() as stack:
+            if resumes:  # What `on_train_begin` did to the model, it did at the run's first start.
+                stack.enter_context(Backup(self._learner.variables().values()))
+            stack.enter_context(self._calling(run, keeps_rates=not resumes))
+            for each in self._hosted.values():
+                each.callback.set_model(model)
+                each.callback.set_params(self.params)
+            for key, each in self._hosted.items():
+                if key in self._saved:
+                    each.resume(self._saved[key], self._view.present_name)
+                else:
+                    each.begin()
+        self._saved, self._states = {}, {}
+        self._last_logs = {name: column[-1] for name, column in self.history.history.items() if column and resumes}
+        self._follow_backup(run)
+
+    def _follow_backup(self, run: Run) -> None:
+        """`BackupAndRestore` may just have loaded a model that is some epochs in."""
+        epoch = compile_internals.restored_epoch(self._view.model)
+        if epoch:
+            self._place.first_epoch = epoch
+            self._built.traits.begin_run(resumes=False)
+            if epoch >= self.params["epochs"]:
+                run.stop()
+
+    def is_due_before_steps(self, run: Run) -> bool:
+        self._rates.apply()
+        return self._place.epoch is None or (self._place.batch is None and bool(self._follows["train"]))
+
+    def before_steps(self, run: Run) -> None:
+        place = self._place
+        if place.epoch is None:
+            place.epoch, place.epoch_start = run.epoch, run.step
+            self._call(run, "on_epoch_begin", place.first_epoch + place.epoch, {})
+        if self._follows["train"] or self._view.model.stop_training:  # Keras looks at that only after a batch.
+            place.batch = run.step - place.epoch_start
+            self._call_for_batch(run, "train", "begin", place.batch, {})
+
+    def on_step(self, run: Run) -> None:
+        """Also at an epoch's end, where the last group of `steps_per_execution` batches may be short."""
+        batch, self._place.batch = self._place.batch, None
+        if batch is not None:
+            last = batch + self._view.steps_per_execution - 1
+            self._call_for_batch(run, "train", "end", last, self._with_bad_loss(self._view.step_logs(run.metrics)))
+            if self._view.model.stop_training:
+                run.stop()
+
+    def stops_at_bad_step(self, run: Run, loss: float) -> bool:
+        is_spike = math.isfinite(loss) and run.settings["trainer"]["spike_factor"]
+        if is_spike or not self._terminators():
+            return False
+        self._place.bad_loss = math.nan if math.isfinite(loss) else loss
+        return True
+
+    def validate(self, run: Run, evaluate: Callable[..., dict[str, float]]) -> dict[str, float]:
+        ends_epoch = self._ends_epoch(run)
+        results: dict[str, float] = {}
+        logs = self._training_logs(run) if ends_epoch else {}
+        splits = tuple(f"{split}_" for split in run.settings["trainer"]["validate_on"])
+        if self._is_validated(run) and any(name.startswith(splits) for name in run.names):
+            results, test_logs = self._validated(run, evaluate)
+            logs |= {name: value for name, value in results.items() if not name.startswith("val_")}
+            logs |= {f"val_{name}": value for name, value in test_logs.items()}
+        self._epoch_logs = logs if ends_epoch else None
+        return results
+
+    def on_validation(self, run: Run) -> None:
+        """Keras's epoch ends here where it can, as the model still has the weights that were scored."""
+        if self._epoch_logs is not None:
+            for name, value in self._end_epoch(run, self._epoch_logs).items():
+                if name not in run.names and name != "step" and name.isprintable():
+                    run.log(name, value)
+
+    def on_epoch_end(self, run: Run) -> None:
+        if self._ends_epoch(run):
+            self._end_epoch(run, self._training_logs(run))
+
+    def on_end(self, run: Run) -> None:
+        self.on_epoch_end(run)
+        self._view.show_last_metrics()
+        self._call(run, "on_train_end", self._last_logs)
+
+    def on_close(self, run: Run, error: BaseException | None) -> None:
+        for each in self._hosted.values():
+            each.close()
+
+    def _ends_epoch(self, run: Run) -> bool:
+        epoch = self._place.epoch
+        is_last_step = run.stopped or self._learner.length.reached(run.step, run.epoch)
+        return epoch is not None and (run.epoch > epoch or is_last_step)
+
+    def _is_validated(self, run: Run) -> bool:
+        number = self._place.first_epoch + (run.epoch if self._place.epoch is None else self._place.epoch) + 1
+        frequency = self._validation_freq
+        return number % frequency == 0 if isinstance(frequency, int) else number in frequency
+
+    def _training_logs(self, run: Run) -> dict[str, Any]:
+        logs = self._with_bad_loss(self._view.logs(run.metrics))
+        self.on_step(run)
+        if self._place.bad_loss is not None:
+            for callback in self._terminators():
+                if callback not in self._follows["train"]:
+                    callback.on_train_batch_end(run.step - self._place.epoch_start - 1, logs=dict(logs))
+        return logs
+
+    def _with_bad_loss(self, logs: dict[str, Any]) -> dict[str, Any]:
+        return logs if self._place.bad_loss is None else logs | {"loss": self._place.bad_loss}
+
+    def _terminators(self) -> list[Any]:
+        return [each.callback for each in self._hosted.values() if isinstance(each, stock.TerminateOnNaN)]
+
+    def _validated(self, run: Run, evaluate: Callable[..., dict[str, float]]) -> tuple[dict[str, float], dict]:
+        """The Trainer's results, and the logs that Keras makes of those of "val"."""
+        model, group = self._view.model, self._view.steps_per_execution
+        unfinished: list[tuple[int, dict[str, Any]]] = []
+
+        def each_batch(index: int, run_batch: Callable[[], dict[str, float]]) -> bool:
+            first = index - index % group
+            if index == first:
+                self._call_for_batch(run, "test", "begin", first, {})
+            unfinished[:] = [(first + group - 1, self._view.logs(run_batch()))]
+            if index == first + group - 1:
+                self._call_for_batch(run, "test", "end", *unfinished.pop())
+            return bool(unfinished) or not model.stop_evaluating
+
+        model.stop_evaluating = False
+        self._call(run, "on_test_begin", {})
+        results = evaluate(each_batch if self._follows["test"] else None)
+        if unfinished:
+            self._call_for_batch(run, "test", "end", *unfinished.pop())
+        logs = self._view.logs({name[4:]: value for name, value in results.items() if name.startswith("val_")})
+        self._call(run, "on_test_end", dict(logs))
+        return results, logs
+
+    def _end_epoch(self, run: Run, logs: dict[str, Any]) -> dict[str, float]:
+        """Returns the numbers that the callbacks have added to the logs."""
+        place, logs = self._place, dict(sorted(logs.items()))
+        given, number = set(logs), place.first_epoch + (place.epoch or 0)
+        self._call(run, "on_epoch_end", number, logs)
+        place.epoch, self._epoch_logs, self._last_logs = None, None, logs
+        is_cut_short = place.first_epoch != self._initial_epoch and number + 1 >= self.params["epochs"]
+        if self._view.model.stop_training or is_cut_short:
+            run.stop()
+        added = {name: value for name, value in logs.items() if name not in given}
+        return {name: float(value) for name, value in added.items() if isinstance(value, numbers.Real)}
+
+    def _call(self, run: Run, hook: str, *arguments: Any) -> None:
+        listeners = [each.callback for each in self._hosted.values() if stock.overrides(each.callback, hook)]
+        if listeners:
+            self._states = {}  # A callback may change another.
+            with self._calling(run), self._view.with_last_metrics(hook == "on_epoch_end"):
+                for callback in listeners:
+                    getattr(callback, hook)(*arguments)
+
+    def _call_for_batch(self, run: Run, phase: str, moment: str, batch: int, logs: dict[str, Any]) -> None:
+        with self._calling(run):
+            for callback in self._follows[phase]:
+                self._states.pop(id(callback), None)
+                getattr(callback, f"on_{phase}_batch_{moment}")(batch, logs=logs)
+
+    @contextlib.contextmanager
+    def _calling(self, run: Run, keeps_rates: bool = True) -> Iterator[None]:
+        epoch = max(run.epoch - 1, 0) if self._place.epoch is None else self._place.epoch
+        with self._view.with_optimizer(run), self._rates.around_hook(run, epoch, keeps_rates):
+            yield

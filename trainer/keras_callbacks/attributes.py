@@ -1,0 +1,126 @@
+"""A Keras callback has no `get_state`, so its plain attributes stand for its state."""
+
+import collections
+import functools
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer.masking import masked
+
+_SCALARS = {bool, int, float, type(None)}
+_CONTAINERS = {"list": list, "tuple": tuple, "set": set, "deque": collections.deque}
+_LARGE, _SAMPLED = 2**18, 4096  # Elements. A large array that the callback was given is most likely data.
+_FEW = 64
+
+
+class _NotPlain(Exception):
+    pass
+
+
+class Attributes:
+    """Make it before the callback's first hook.
+
+    What the hooks have changed is restored. The rest are settings, which a script may edit before it resumes.
+    """
+
+    def __init__(self, callback: keras.callbacks.Callback, left_out: Collection[str]) -> None:
+        self._callback, self._left_out = callback, {"params", "_model", *left_out}
+        self._was_used = getattr(callback, "params", None) is not None
+        self._first = {name: _fingerprint(value) for name, value in self._attributes().items()}
+
+    def get_state(self) -> dict[str, dict[str, Any]]:
+        state: dict[str, dict[str, Any]] = {"changed": {}, "unchanged": {}}
+        for name, value in self._attributes().items():
+            is_unchanged = name in self._first and _fingerprint(value) == self._first[name]
+            if is_unchanged and _size(value) > _FEW:
+                continue
+            try:
+                state["unchanged" if is_unchanged else "changed"][name] = _encoded(value, name)
+            except _NotPlain:
+                continue
+        return state
+
+    def set_state(self, state: dict[str, dict[str, Any]]) -> None:
+        """An object that has run before, as in a notebook, may have moved on from the unchanged values too."""
+        held = vars(self._callback)
+        for name, saved in (state["changed"] | (state["unchanged"] if self._was_used else {})).items():
+            try:
+                _encoded(held.get(name), name)
+            except _NotPlain:  # It now holds something that `on_train_begin` has opened.
+                continue
+            held[name] = _filled(held.get(name), _decoded(saved))
+
+    def _attributes(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self._callback).items() if name not in self._left_out}
+
+
+def _encoded(value: Any, name: str) -> Any:
+    """A copy that a checkpoint can hold. A secret counts as not plain, so it is neither saved nor overwritten."""
+    if isinstance(value, str | int) and _is_secret(value, name):
+        raise _NotPlain
+    if type(value) in _SCALARS or type(value) is str:
+        return value
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU":
+        return value.copy()
+    if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
+        return value
+    if isinstance(value, dict):
+        return {"dict": [[_encoded(key, ""), _encoded(member, str(key))] for key, member in value.items()]}
+    for kind, container in _CONTAINERS.items():
+        if type(value) is container:
+            is_numbers = set(map(type, value)) <= _SCALARS  # Such as a loss for each step: long, and copied often.
+            return {kind: list(value) if is_numbers else [_encoded(member, name) for member in value]}
+    raise _NotPlain
+
+
+@functools.lru_cache(4096, typed=True)
+def _is_secret(value: str | int, name: str) -> bool:
+    return bool(masked(value, name) != value)
+
+
+def _decoded(saved: Any) -> Any:
+    if not isinstance(saved, dict):
+        return saved
+    ((kind, members),) = saved.items()
+    if kind == "dict":
+        return {_decoded(key): _decoded(member) for key, member in members}
+    return _CONTAINERS[kind](map(_decoded, members))
+
+
+def _filled(held: Any, value: Any) -> Any:
+    """A container keeps its identity and its class, as the script may hold it too."""
+    if isinstance(held, dict | set) and isinstance(held, type(value)):
+        held.clear()
+        held.update(value)
+    elif isinstance(held, list | collections.deque) and type(held) is type(value):
+        held.clear()
+        held.extend(value)
+    else:
+        return value
+    return held
+
+
+def _fingerprint(value: Any) -> Any:
+    """Equal while the value stays the same. It keeps no large copy."""
+    if isinstance(value, np.ndarray):
+        sample = value if value.size <= _LARGE else value.flat[:: value.size // _SAMPLED]
+        return id(value), hash(sample.tobytes())
+    if isinstance(value, dict):
+        return {key: _fingerprint(member) for key, member in value.items()}
+    if type(value) in _CONTAINERS.values():
+        return list(value) if set(map(type, value)) <= {*_SCALARS, str} else list(map(_fingerprint, value))
+    return value if isinstance(value, str | int | float | np.generic | None) else id(value)
+
+
+def _size(value: Any) -> int:
+    if isinstance(value, np.ndarray | tf.Tensor):
+        return int(np.prod(value.shape))
+    if isinstance(value, Mapping):
+        value = list(value.values())
+    if type(value) in _CONTAINERS.values():
+        return len(value) if len(value) > _FEW else sum(map(_size, value))
+    return 1

@@ -1,0 +1,76 @@
+"""A Keras callback reads and assigns `optimizer.learning_rate`. The Trainer sets the rate anew at each step."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import keras
+import numpy as np
+
+from trainer.backend import optimizer_internals
+from trainer.callback import Run
+
+
+class RateLink:
+    """An assigned rate replaces a constant one. Under a schedule it scales what follows."""
+
+    def __init__(self, learner: Any, uses_own_optimizer: bool) -> None:
+        self._learner, self._uses_own_optimizer = learner, uses_own_optimizer
+        self.assigned: dict[str, float] = {}
+        """By the optimizer's place among the members."""
+
+    def apply(self) -> None:
+        """After a resume, and whenever the optimizers may have been made anew."""
+        for place, member in enumerate(self._learner.optimizers.members):
+            if str(place) in self.assigned:
+                member.rates.replace(self.assigned[str(place)])
+
+    @contextlib.contextmanager
+    def around_hook(self, run: Run, epoch: int, keeps_changes: bool = True) -> Iterator[None]:
+        members = self._learner.optimizers.members
+        optimizers = [member.pattern if self._uses_own_optimizer else member.optimizer for member in members]
+        holders = [optimizer_internals.own_rate(optimizer) for optimizer in optimizers]
+        with contextlib.ExitStack() as stack:
+            for place, (member, holder) in enumerate(zip(members, holders, strict=True)):
+                if isinstance(holder, keras.Variable):
+                    stack.enter_context(self._shown(str(place), member.rates, holder, run, epoch, keeps_changes))
+            yield
+        if any(optimizer_internals.own_rate(each) is not old for each, old in zip(optimizers, holders, strict=True)):
+            raise ValueError(
+                "A Keras callback gave the optimizer a new schedule, but the run keeps the one that it started with. "
+                "Assign numbers to learning_rate, or make one schedule for the whole run."
+            )
+
+    @contextlib.contextmanager
+    def _shown(
+        self, place: str, rates: Any, variable: keras.Variable, run: Run, epoch: int, keeps_changes: bool
+    ) -> Iterator[None]:
+        """The variable holds the present rate during the hook, and the unscaled one after it."""
+        own = now = _value(variable)
+        present = rates.block(max(run.step - 1, 0), 1, epoch)[0] * run.rate_scale
+        shown = _value(np.asarray(present, variable.dtype))
+        if shown != own:
+            variable.assign(shown)
+        try:
+            yield
+            now = _value(variable)
+            if now != shown and keeps_changes:
+                self._follow(place, rates, run, now, present)
+        finally:
+            own = self.assigned.get(place, own)
+            if not own == now == shown:
+                variable.assign(own)
+
+    def _follow(self, place: str, rates: Any, run: Run, rate: float, present: float) -> None:
+        if not 0 <= rate < np.inf:
+            raise ValueError(f"A Keras callback set the learning rate to {rate}. Set a finite rate of at least 0.")
+        if rates.is_constant or not present:
+            self.assigned[place] = rate / (run.rate_scale or 1)
+            self.apply()
+        elif place == "0":  # The others keep their ratio to it.
+            run.rate_scale *= rate / present
+
+
+def _value(variable: Any) -> float:
+    """0.001, and not float32's 0.0010000000474974513."""
+    return float(str(np.asarray(variable.numpy() if isinstance(variable, keras.Variable) else variable)))

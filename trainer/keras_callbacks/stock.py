@@ -1,0 +1,188 @@
+"""One Keras callback in a run. Most need nothing special; the subclasses are the stock ones that do."""
+
+from collections.abc import Callable
+from typing import Any
+
+import keras
+import numpy as np
+import tensorflow as tf
+
+from trainer import traits
+from trainer.backend import compile_internals, files
+from trainer.callback import Run
+from trainer.keras_callbacks.attributes import Attributes
+
+Rename = Callable[[str], str]
+_Callback = keras.callbacks.Callback
+_BATCH_HOOKS = {
+    "train": ("on_train_batch_begin", "on_train_batch_end", "on_batch_begin", "on_batch_end"),
+    "test": ("on_test_batch_begin", "on_test_batch_end"),
+}
+
+
+class Hosted:
+    kind: Any = _Callback
+    left_out: tuple[str, ...] = ("min_delta",)  # A monitor flips its sign at its first epoch, in each process.
+    writes_files = False
+
+    def __init__(self, callback: Any) -> None:
+        self.callback = callback
+        self._attributes = Attributes(callback, self.left_out if isinstance(callback, _STOCK) else ())
+
+    def takes_part(self, run: Run, learner: Any) -> bool:
+        return not self.writes_files or (run.is_chief and not run.is_trial)
+
+    def follows_batches(self, phase: str) -> bool:
+        """Whether it must be called around each batch of "train" or "test"."""
+        idle = self.kind if self.has_idle_batch_hooks() else _Callback
+        return any(overrides(self.callback, hook, idle) for hook in _BATCH_HOOKS[phase])
+
+    def has_idle_batch_hooks(self) -> bool:
+        """Whether those of its stock class do nothing, with its present settings."""
+        return False
+
+    def get_state(self, rename: Rename) -> dict[str, Any]:
+        """`rename` turns the name of a log into one that is the same in every process."""
+        return self._attributes.get_state()
+
+    def begin(self) -> None:
+        self.callback.on_train_begin({})
+
+    def resume(self, state: dict[str, Any], rename: Rename) -> None:
+        """In place of `begin`. That hook still runs, as it may open files or make objects that no checkpoint holds."""
+        self.begin()
+        self._attributes.set_state(state)
+        if isinstance(self.callback, _MONITORS) and self.callback.best is not None:
+            compile_internals.settle_monitor(self.callback)
+
+    def close(self) -> None:
+        """After an error, when Keras calls no hook."""
+
+
+class _ModelCheckpoint(Hosted):
+    kind = keras.callbacks.ModelCheckpoint
+    writes_files = True
+
+    def has_idle_batch_hooks(self) -> bool:
+        return self.callback.save_freq == "epoch"
+
+
+class _BackupAndRestore(_ModelCheckpoint):
+    kind = keras.callbacks.BackupAndRestore
+
+    def takes_part(self, run: Run, learner: Any) -> bool:
+        """A run that has a directory and checkpoints resumes by itself, and from the very step."""
+        arguments = run.settings["trainer"]
+        if run.is_trial or (arguments["run_dir"] is not None and arguments["checkpoint_every"] is not None):
+            return False
+        if arguments["schedule"] is not None:
+            raise ValueError(
+                "BackupAndRestore would not restore the place in this run's schedule. Give run_dir instead, from "
+                "which the run resumes by itself."
+            )
+        return True
+
+
+class _TensorBoard(Hosted):
+    kind = keras.callbacks.TensorBoard
+    left_out = compile_internals.TENSORBOARD_PROFILER_STATE
+    writes_files = True
+
+    def has_idle_batch_hooks(self) -> bool:
+        return self.callback.update_freq == "epoch" and not compile_internals.profiles(self.callback)
+
+
+class _CSVLogger(Hosted):
+    """A resumed run drops the rows after its checkpoint, and appends."""
+
+    kind = keras.callbacks.CSVLogger
+    left_out = ("append", "append_header", "keys")
+    writes_files = True
+
+    def get_state(self, rename: Rename) -> dict[str, Any]:
+        path, keys = self.callback.filename, self.callback.keys
+        size = tf.io.gfile.stat(path).length if tf.io.gfile.exists(path) else 0
+        return super().get_state(rename) | {"size": size, "keys": keys and list(map(rename, keys))}
+
+    def resume(self, state: dict[str, Any], rename: Rename) -> None:
+        logger, appends = self.callback, self.callback.append
+        if tf.io.gfile.exists(logger.filename) and tf.io.gfile.stat(logger.filename).length > state["size"]:
+            with tf.io.gfile.GFile(logger.filename, "rb") as file:
+                kept = file.read(state["size"])
+            with files.replacing(logger.filename) as scratch, tf.io.gfile.GFile(scratch, "wb") as file:
+                file.write(kept)
+        logger.append = True
+        super().resume(state, rename)
+        logger.append, logger.keys = appends, state["keys"] and list(map(rename, state["keys"]))
+
+    def close(self) -> None:
+        if self.callback.csv_file is not None:
+            self.callback.csv_file.close()
+
+
+class _History(Hosted):
+    kind = keras.callbacks.History
+    left_out = ("history",)
+
+    def get_state(self, rename: Rename) -> dict[str, Any]:
+        columns = {rename(name): list(filter(_can_be_saved, column)) for name, column in self.callback.history.items()}
+        return super().get_state(rename) | {"history": columns}
+
+    def resume(self, state: dict[str, Any], rename: Rename) -> None:
+        super().resume(state, rename)
+        self.callback.history = {rename(name): list(column) for name, column in state["history"].items()}
+
+
+def _can_be_saved(value: Any) -> bool:
+    """A callback may put anything in the logs."""
+    return isinstance(value, float | int | str | tf.Tensor | None) or (
+        isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufcSU"
+    )
+
+
+class _SwapEMAWeights(Hosted):
+    kind = keras.callbacks.SwapEMAWeights
+
+    def takes_part(self, run: Run, learner: Any) -> bool:
+        """The Trainer itself lends the model its averages, for validation and the hooks that follow it."""
+        averages = any(member.optimizer.use_ema for member in learner.optimizers.members)
+        return traits.of(run.module).takes_own_steps or not averages
+
+
+class TerminateOnNaN(Hosted):
+    """The compiled step checks each loss, so this is called for a bad one alone. A model's own step has no check."""
+
+    kind = keras.callbacks.TerminateOnNaN
+    is_checked_by_the_step = False
+
+    def takes_part(self, run: Run, learner: Any) -> bool:
+        self.is_checked_by_the_step = not traits.of(run.module).takes_own_steps
+        return True
+
+    def has_idle_batch_hooks(self) -> bool:
+        return self.is_checked_by_the_step
+
+
+_MONITORS = (keras.callbacks.EarlyStopping, keras.callbacks.ReduceLROnPlateau, keras.callbacks.ModelCheckpoint)
+_SPECIAL = (_ModelCheckpoint, _BackupAndRestore, _TensorBoard, _CSVLogger, _History, _SwapEMAWeights, TerminateOnNaN)
+_STOCK = (*_MONITORS, *(special.kind for special in _SPECIAL))
+
+
+def overrides(callback: keras.callbacks.Callback, hook: str, base: Any = _Callback) -> bool:
+    return getattr(getattr(callback, hook), "__func__", None) is not getattr(base, hook)
+
+
+def hosted(callback: keras.callbacks.Callback) -> Hosted:
+    return next((special for special in _SPECIAL if isinstance(callback, special.kind)), Hosted)(callback)
+
+
+def choose_modes(callbacks: list[Any], metrics: dict[str, Any]) -> None:
+    """For a model that is not compiled: under mode="auto" Keras asks the compiled metrics which way is better."""
+    for callback in callbacks:
+        if isinstance(callback, _MONITORS) and callback.mode == "auto":
+            name = callback.monitor.removeprefix("val_")
+            direction = compile_internals.direction(metrics.get(name))
+            if direction == "up" or (direction is None and name.endswith(("acc", "accuracy", "auc"))):
+                callback.mode = "max"
+            elif direction == "down" or name.endswith(("loss", "error")):
+                callback.mode = "min"

@@ -1,0 +1,126 @@
+"""A run as Keras's callbacks see it: one model with an optimizer, and logs under Keras's names."""
+
+import contextlib
+import types
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import keras
+import numpy as np
+
+from trainer.backend.held_optimizers import held_optimizers, parts_of
+from trainer.backend.variables import Backup
+from trainer.callback import Run
+from trainer.from_keras.compiled_model import CompiledModel
+from trainer.model.built import Built
+
+_ABSENT = object()
+
+
+class View:
+    """For any module. A dict of models becomes one model, with each under its key."""
+
+    steps_per_execution = 1
+    uses_own_optimizer = False
+
+    def __init__(self, built: Built) -> None:
+        self.model = built.models.get("") or _Models(built.models)
+
+    @contextlib.contextmanager
+    def with_optimizer(self, run: Run) -> Iterator[None]:
+        """Stock callbacks find the parts of a dict in `.optimizers`, as they do those of a `MultiOptimizer`."""
+        if self.uses_own_optimizer:
+            yield
+            return
+        optimizer = run.optimizer
+        if isinstance(optimizer, Mapping):
+            optimizer = types.SimpleNamespace(optimizers=list(optimizer.values()))
+        attributes: Any = vars(self.model)  # Not setattr, which Keras tracks.
+        own, attributes["optimizer"] = attributes.get("optimizer", _ABSENT), optimizer
+        try:
+            yield
+        finally:
+            attributes["optimizer"] = own
+            if own is _ABSENT:
+                del attributes["optimizer"]
+
+    def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
+        """From results that were read just now. Keras's logs have a rate only if a callback adds one."""
+        return {name: values[name] for name in sorted(values) if name.partition("/")[0] != "learning_rate"}
+
+    def step_logs(self, values: Mapping[str, float]) -> dict[str, Any]:
+        return self.logs(values)
+
+    def saved_name(self, name: str) -> str:
+        return name
+
+    def present_name(self, saved: str) -> str:
+        return saved
+
+    def with_last_metrics(self, shown: bool) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    def show_last_metrics(self) -> None:
+        pass
+
+
+class _CompiledView(View):
+    def __init__(self, built: Built, module: CompiledModel, learner: Any) -> None:
+        super().__init__(built)
+        self._module = module
+        self.steps_per_execution = self.model.steps_per_execution
+        parts = {id(part) for each in held_optimizers(self.model).values() for part in parts_of(each)}
+        self.uses_own_optimizer = all(id(member.pattern) in parts for member in learner.optimizers.members)
+
+    def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
+        """A metric's vector or matrix is one entry again."""
+        logs = super().logs(values)
+        for name, value in self._module.latest.results.items():
+            if np.ndim(value):
+                steady = self._module.names.steady(name)
+                logs = {key: each for key, each in logs.items() if not key.startswith(f"{steady}/")}
+                logs[steady] = np.asarray(value) if np.size(value) > 1 else float(np.ravel(value)[0])
+        return dict(sorted((self._module.names.original(name), value) for name, value in logs.items()))
+
+    def step_logs(self, values: Mapping[str, float]) -> dict[str, Any]:
+        """A model's own `train_step` has its return value handed on."""
+        if not self._module.takes_own_steps:
+            return self.logs(values)
+        returned = self._module.step_logs[True].of_last_step()
+        return {name: value.numpy() if value.shape.rank else float(value) for name, value in sorted(returned.items())}
+
+    def saved_name(self, name: str) -> str:
+        bare = name.removeprefix("val_")
+        return name.removesuffix(bare) + self._module.names.steady(bare)
+
+    def present_name(self, saved: str) -> str:
+        bare = saved.removeprefix("val_")
+        return saved.removesuffix(bare) + self._module.names.original(bare).removeprefix("model/")
+
+    @contextlib.contextmanager
+    def with_last_metrics(self, shown: bool) -> Iterator[None]:
+        """The metrics are put back afterwards in any case, as `model.evaluate` in a hook resets and updates them."""
+        with Backup(self._module.metrics.variables):
+            if shown:
+                self.show_last_metrics()
+            yield
+
+    def show_last_metrics(self) -> None:
+        """Under `fit` they hold the last pass's totals until the next epoch begins."""
+        for variable, value in self._module.latest.totals:
+            variable.assign(value)
+
+
+class _Models(keras.Model):
+    def __init__(self, models: dict[str, keras.Model]) -> None:
+        super().__init__(name="models")
+        self.models = dict(models)
+        for key, model in models.items():
+            if not hasattr(self, key):
+                setattr(self, key, model)
+        self.built = True
+
+
+def view_of(built: Built, learner: Any) -> View:
+    module = built.module
+    return _CompiledView(built, module, learner) if isinstance(module, CompiledModel) else View(built)
