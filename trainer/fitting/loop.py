@@ -29,7 +29,7 @@ class Loop:
         epochs_are_passes = self._settings.steps_per_epoch is None
         self._stepper = Stepper(parts.learner, parts.feed, self._settings.accumulate, epochs_are_passes, parts.team)
         self._after_steps = AfterSteps(parts, hooks, saver, reporter, signals)
-        self._pace = Pace()
+        self._pace = Pace(time.monotonic)
         self._told: set[str] = set()
         self._bad_step_error: Exception | None = None
 
