@@ -4,6 +4,7 @@ from trainer import schedules
 from trainer.backend import devices as _devices
 from trainer.callback import Callback, Run
 from trainer.data import Sharded
+from trainer.fit_keras import fit_keras
 from trainer.history import History
 from trainer.messages import TrainerWarning
 from trainer.module import Module
@@ -25,6 +26,7 @@ __all__ = [
     "Trainer",
     "TrainerWarning",
     "Weighted",
+    "fit_keras",
     "schedules",
 ]
 

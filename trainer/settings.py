@@ -7,10 +7,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import attrs
-import keras
 import tensorflow as tf
 
-from trainer import arguments, migration_hints, scheduled
+from trainer import arguments, keras_callbacks, migration_hints, scheduled
 from trainer.callback import Callback
 from trainer.messages import suggest
 from trainer.model import optimizer_patterns
@@ -104,15 +103,12 @@ def _start_from(value: Any) -> str | tuple[str, str | int] | None:
 def _callbacks(value: Any) -> tuple[Callback, ...]:
     if value is None:
         return ()
-    callbacks = tuple(value) if hasattr(value, "__iter__") else (value,)
+    callbacks = keras_callbacks.adapted(list(value) if hasattr(value, "__iter__") else [value])
     for callback in callbacks:
-        if isinstance(callback, keras.callbacks.Callback):
-            name = type(callback).__name__
-            hint = migration_hints.hint_for_keras_callback(name)
-            raise TypeError(f"{name} is a Keras callback, which only keras.Model.fit can run. {hint}")
         if not isinstance(callback, Callback):
             raise TypeError(
-                f"callbacks must be instances of trainer.Callback; got {callback!r}. callbacks.Lambda wraps functions."
+                f"callbacks must be instances of trainer.Callback or keras.callbacks.Callback; got {callback!r}. "
+                "callbacks.Lambda wraps functions."
             )
     return callbacks
 
