@@ -139,3 +139,20 @@ def test_a_matrix_is_a_picture_and_can_be_read_in_on_validation(devices):
     assert list(history.history) == ["loss", "val_loss", "learning_rate"]
     values = [(event.step, value) for event in events("run/val") for value in event.summary.value]
     assert [step for step, value in values if value.metadata.plugin_data.plugin_name == "images"] == [1, 2]
+
+
+@pytest.mark.parametrize("compile", ["graph", "auto"])
+def test_running_out_of_memory_saves_and_says_how_the_same_run_goes_on(compile):
+    class Hungry(Rate):
+        def loss(self, batch, training):
+            too_much = (tf.size(batch) > 2) & (tf.reduce_max(batch) > 11)
+            ballast = tf.ones([tf.where(too_much, tf.constant(2**58), 1)])
+            return super().loss(batch, training) + 0 * tf.math.cumsum(ballast)[-1]
+
+    options = {"run_dir": "run", "shuffle": False, "optimizer": sgd(), "compile": compile}
+    advice = r"last good checkpoint is .*weights 4 B, optimizer slots.*batch_size=2 and accumulate=2"
+    with pytest.raises(MemoryError, match=advice) as caught:
+        fit(Hungry(np.arange(16)), batch_size=4, **options)
+    assert isinstance(caught.value, tf.errors.ResourceExhaustedError)
+    history = fit(module := Hungry(np.arange(16)), batch_size=2, accumulate=2, **options)
+    assert (module.w, history.steps) == (4, [4])

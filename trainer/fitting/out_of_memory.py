@@ -1,8 +1,12 @@
 """The error for a run that has run out of memory: what takes it, and how the same run can go on with less."""
 
+from collections.abc import Iterator
+
 import tensorflow as tf
 
+from trainer.fitting import memory
 from trainer.fitting.parts import Parts
+from trainer.report import Memory
 
 
 class OutOfMemoryError(tf.errors.ResourceExhaustedError, MemoryError):
@@ -17,4 +21,29 @@ class OutOfMemoryError(tf.errors.ResourceExhaustedError, MemoryError):
 
 def explained(parts: Parts, ending: str) -> OutOfMemoryError:
     """`ending` says where the run stopped, and what was saved."""
-    return OutOfMemoryError(f"Out of memory on {parts.setup.built.hardware}. {ending}")
+    sentences = [f"Out of memory on {parts.setup.built.hardware}.", ending]
+    try:
+        needs = memory.estimate(parts.setup, parts.learner, parts.feed.stream)
+    except Exception:  # The estimate may itself find no memory, and must not hide the error that matters.
+        needs = None
+    if needs is not None:
+        sentences.append(f"A training step takes {needs}.")
+    return OutOfMemoryError(" ".join([*sentences, *_ways_out(parts, needs)]))
+
+
+def _ways_out(parts: Parts, needs: Memory | None) -> Iterator[str]:
+    settings, replicas = parts.settings, parts.setup.built.hardware.replicas
+    size = parts.feed.stream.batch_size or 0
+    factor = next((factor for factor in range(2, size // replicas + 1) if size % factor == 0), None)
+    if factor:
+        yield (
+            f"The same run goes on with batch_size={size // factor} and accumulate={settings.accumulate * factor}. "
+            "A dataset that brings its own batches must be given that size."
+        )
+    if needs is None:
+        return
+    if (needs.activations or 0) > needs.total / 3:
+        yield "Wrapping the model's blocks in trainer.recomputed(...) would free most of the activations."
+    if needs.slots > needs.total / 4 and not settings.shard_optimizer:
+        devices = "" if replicas > 1 else "several devices and "
+        yield f"With {devices}shard_optimizer=True each replica keeps only its part of the slots."

@@ -9,7 +9,6 @@ from trainer.backend.workers import Team
 from trainer.checkpoints import format
 from trainer.checks.hooks import plain_attributes
 from trainer.data import Stream
-from trainer.masking import masked
 from trainer.messages import difference, warn
 from trainer.model import hyperparameters, loading
 from trainer.model.built import Built
@@ -64,13 +63,26 @@ def circumstances(
 
 
 def warn_of_another_module(built: Built, checkpoint: Checkpoint) -> None:
-    """For the verbs that only read. Arrays are left out, as those may be new data to read."""
-    plain = masked(hyperparameters.values(built.module, built.past.hyperparameter_names))
-    if found := differences(checkpoint.saved.circumstances, _of_the_module(built, plain)):
+    """For the verbs that only read. Attributes that hold data are left out, as those may rightly be new."""
+    before = checkpoint.saved.circumstances
+    attributes = hyperparameters.comparable(built.module, built.past.hyperparameter_names)
+    settings = {name: now for name, now in attributes.items() if not _is_data(before.get(f"module's {name}"), now)}
+    if found := differences(before, _of_the_module(built, settings)):
         warn(
             f"The module differs from the one that {checkpoint.path} was trained with: {'; '.join(found)}. "
             "For the results of that run, make it with the same arguments."
         )
+
+
+def _is_data(before: Any, now: Any) -> bool:
+    """An array's digest, nested lists, or a list that has come or gone."""
+    for value, other in ((before, now), (now, before)):
+        members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
+        if "values with the digest" in str(value) or any(isinstance(member, list) for member in members):
+            return True
+        if isinstance(value, list) and other is None:
+            return True
+    return False
 
 
 def _of_the_module(built: Built, attributes: dict[str, Any]) -> dict[str, Any]:
