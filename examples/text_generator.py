@@ -45,7 +45,7 @@ class Writer(Module):
         """Goes on from each prompt. The dice are an input, so the text depends on the weights alone."""
 
         def add_letter(context: tf.Tensor, dice: tf.Tensor) -> tf.Tensor:
-            chances = tf.nn.softmax(self.model(context) / 0.7)
+            chances = tf.nn.softmax(self.model(context, training=False) / 0.7)
             letter = tf.reduce_sum(tf.cast(tf.cumsum(chances, axis=1)[:, :-1] < dice[:, None], tf.int32), axis=1)
             return tf.concat([context[:, 1:], letter[:, None]], axis=1)
 

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
+import forks
 from helpers import Everything, Mean, Net, files, finish, fit, regression, sgd, start, trainer, weights
 from pytest import approx
 
@@ -113,7 +114,9 @@ def test_the_export_has_the_runs_vocabulary_and_needs_nothing_of_this_package():
         f"model = tf.saved_model.load('text').signatures['serving_default']; text = tf.constant({WORDS[:3].tolist()})\n"
         "print(model(text=text)['output_0'].numpy().tolist())"
     )
-    assert json.loads(finish(start("-c", code)).splitlines()[-1]) == approx(expected)
+    Path("client.py").write_text(code)
+    (output,), _ = forks.finish([forks.Process("client.py")])
+    assert json.loads(output.splitlines()[-1]) == approx(expected)
 
 
 def test_each_of_a_dict_of_models_takes_what_the_loss_gives_it():
@@ -166,7 +169,7 @@ def test_a_chosen_checkpoint_is_exported_and_the_module_keeps_its_weights():
     run = trainer(run_dir="run", optimizer=sgd(0.25), max_epochs=3, checkpoint_every=1, callbacks=callbacks)
     run.fit(module := Mean([8.0], [6.0]))  # w is 4, 6 and 7.
     run.export(module, "first", checkpoint=1)
-    run.export(Mean([8.0]), "new", checkpoint="best")
+    run.export(Mean([8.0], [6.0]), "new", checkpoint="best")
     assert [served(path, [0.0]).item() for path in ("run/best", "run/last", "first", "new")] == [6, 17, 4, 6]
     assert module.w == 17
 
@@ -211,3 +214,38 @@ def test_a_model_that_samples_is_exported_with_its_generator():
     serve = tf.saved_model.load("out").serve
     assert serve([0.0]).numpy() == approx(keras.random.normal([1], seed=module.seed).numpy())
     assert serve([0.0]) != serve([0.0])
+
+
+@pytest.mark.parametrize("has_validation", [False, True])
+def test_a_hook_can_export_while_python_code_feeds_the_run(has_validation):
+    class Draws(keras.utils.PyDataset):
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return np.random.normal(size=2).astype("float32")
+
+    def run(**options):
+        fit(module := Mean(Draws, Draws if has_validation else None), max_epochs=2, **options)
+        return module.w
+
+    each_row = Lambda(on_validation=lambda run: run.export(f"step-{run.step}"))
+    w = run(run_dir="run", callbacks=[each_row, ExportSavedModel()])
+    assert served("run/step-4", [0.0]) == served("run/saved_model", [0.0]) == np.float32(w) == np.float32(run())
+
+
+@pytest.mark.slow
+def test_workers_export_once():
+    Path("job.py").write_text(
+        "import tensorflow as tf\n"
+        "from helpers import Mean, trainer\n"
+        "from callbacks import ExportSavedModel\n"
+        "run = trainer(optimizer='sgd', schedule=0.5, run_dir='run', callbacks=[ExportSavedModel()])\n"
+        "run.fit(module := Mean([1.0, 5.0]))\n"
+        "run.export(module, 'trained')\n"
+        "run.export(Mean([1.0, 5.0]), 'restored')\n"
+        "assert tf.saved_model.load('restored').serve([0.0]) == 3\n"
+    )
+    outputs, codes = forks.run_cluster(2, "job.py", timeout=120)
+    assert codes == [0, 0], outputs
+    assert [served(path, [0.0]) for path in ("run/saved_model", "trained", "restored")] == [3, 3, 3]

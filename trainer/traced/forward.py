@@ -14,11 +14,11 @@ from trainer.traced.first_trace import Trace
 from trainer.traced.objective import Layout, Objective
 from trainer.traced.replicas import Replicas, Share
 
-_KEPT = 8
+_CACHED_LOOPS = 8
 
 
 def evaluating(built: Built, objective: Objective, trace: Trace, layout: Layout, compile: str) -> Blocks:
-    """Gives a line of sums for each batch."""
+    """The loop that returns a vector of sums for each batch."""
     layers = built.layers
     replicas = Replicas(built.hardware, layers, trace.written(list(built.variables().values())), trace.graph)
 
@@ -28,18 +28,19 @@ def evaluating(built: Built, objective: Objective, trace: Trace, layout: Layout,
     compiled = tf.function(sums, jit_compile=True, autograph=False)
 
     def body(shares: Share, line: tf.Tensor, xla: bool) -> tuple[list[tf.Tensor], bool]:
-        with embeddings.checked(layers), inference_mode.patched():
+        # A layer outside the models may augment on purpose, as for the two views of a contrastive loss.
+        with embeddings.checked(layers), inference_mode.patched(only=layers):
             each = replicas.each(lambda share: replicas.summed(compiled if xla else sums, share), shares)
         return [replicas.first(each)[None]], True
 
     record = tf.TensorSpec([1, layout.width], sum_dtype())
     return _blocks(
-        built, replicas, trace, body, [record], compile, (tuple(layout.places.items()), _identities(trace.sums))
+        built, replicas, trace, body, [record], compile, (tuple(layout.places.items()), _tensor_names(trace.sums))
     )
 
 
 def predicting(built: Built, function: Callable[[Any], Any], trace: Trace, compile: str) -> Blocks:
-    """Gives each output of `function`, with the batches' rows one after another."""
+    """The loop that returns each output of `function`, concatenated over the batches."""
     layers = built.layers
     replicas = Replicas(built.hardware, layers, graph=trace.graph)
 
@@ -57,10 +58,10 @@ def predicting(built: Built, function: Callable[[Any], Any], trace: Trace, compi
     for output in tf.nest.flatten(trace.result):
         rank = output.shape.rank
         specs.append(tf.TensorSpec(None if rank is None else [None] * rank, output.dtype))
-    return _blocks(built, replicas, trace, body, specs, compile, _identities(trace.result))
+    return _blocks(built, replicas, trace, body, specs, compile, _tensor_names(trace.result))
 
 
-def _identities(results: Any) -> Hashable:
+def _tensor_names(results: Any) -> Hashable:
     """Two functions may trace to the same ops, and return different ones of them."""
     return tuple(each.name for each in tf.nest.flatten(results) if tf.is_symbolic_tensor(each))
 
@@ -74,7 +75,7 @@ def _blocks(
     compile: str,
     job: Hashable,
 ) -> Blocks:
-    """The loop of an earlier call, if the code still traces to the same graph. A changed attribute is never missed."""
+    """Reuses the loop of an earlier call if the code still traces to the same graph, so a changed attribute counts."""
     mode = "graph" if compile == "auto" else compile  # A forward pass seldom wins back the time that XLA takes.
     if trace.graph is None:
         return Blocks(built.hardware, replicas, body, outputs, mode)
@@ -84,6 +85,6 @@ def _blocks(
         at_once = built.hardware.batches_at_once if graphs.only_reads(trace.graph) else 1
         blocks = Blocks(built.hardware, replicas, body, outputs, mode, at_once=at_once)
     built.traced[key] = blocks  # The dict's order is that of last use.
-    if len(built.traced) > _KEPT:
+    if len(built.traced) > _CACHED_LOOPS:
         del built.traced[next(iter(built.traced))]
     return blocks

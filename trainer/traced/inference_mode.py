@@ -1,8 +1,9 @@
 """Makes `training=False` the default of Keras's layers. Random preprocessing layers default to True."""
 
 import contextlib
+import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import keras
@@ -18,11 +19,12 @@ class _State(threading.local):
 _state = _State()
 
 
-def patched() -> contextlib.AbstractContextManager:
-    """Enter it outside `strategy.run`. It affects only the functions that `call` runs."""
+def patched(only: Iterable[keras.Layer] | None = None) -> contextlib.AbstractContextManager:
+    """Enter it outside `strategy.run`. It affects the functions that `call` runs, and in them `only` these layers."""
+    chosen = None if only is None else set(map(id, only))
     stack = contextlib.ExitStack()
     stack.enter_context(patching.lock)
-    stack.enter_context(patching.wrapped(keras.Layer, "__call__", _call_layer))
+    stack.enter_context(patching.wrapped(keras.Layer, "__call__", functools.partial(_call_layer, chosen)))
     return stack
 
 
@@ -31,8 +33,8 @@ def call(function: Callable, *arguments: Any) -> Any:
     return _with_state(True, function, *arguments)
 
 
-def _call_layer(method: Callable, layer: keras.Layer, /, *arguments: Any, **options: Any) -> Any:
-    if not _state.applies:
+def _call_layer(chosen: set[int] | None, method: Callable, layer: Any, /, *arguments: Any, **options: Any) -> Any:
+    if not _state.applies or (chosen is not None and id(layer) not in chosen):
         return method(layer, *arguments, **options)
     if options.get("training") is None:
         options["training"] = False
