@@ -6,12 +6,12 @@ import json
 import os
 from pathlib import Path
 
+import forks
 import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-import forks
-from helpers import Everything, Mean, Net, files, finish, fit, regression, sgd, start, trainer, weights
+from helpers import Everything, Mean, Net, files, fit, regression, sgd, trainer, weights
 from pytest import approx
 
 from callbacks import BestCheckpoint, ExportSavedModel, Lambda

@@ -82,7 +82,7 @@ class _Preflight:
         return self._made_on_the_cpu[-1]
 
     def _on_this_machine(self, setup: Setup) -> bool:
-        """Whether nothing stands in the way of compiling."""
+        """Checks the module on the CPU, and returns whether its step compiles."""
         train, validation = setup.stream("train", training=True), setup.validation_streams()
         setup.warn_of_unused_batch_size()
         blockers: list[str] = []

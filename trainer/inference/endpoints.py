@@ -109,7 +109,7 @@ def of_function(built: Built, function: Callable, sample: Sample | None, name: s
     if rowless:
         return rowless[0]
     if not errors:
-        raise ValueError(f"export cannot tell what {name} takes, as the module has no data. {_ADVICE}")
+        raise ValueError(f"export cannot tell what {name} takes, as there is no data to look at. {_ADVICE}")
     specs, first = errors[0]
     raise ValueError(f"export gave {name} {specs}, and it raised {type(first).__name__}: {first}\n{_ADVICE}") from first
 

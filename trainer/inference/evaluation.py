@@ -33,10 +33,10 @@ class Evaluator:
         self._team, self._layout = built.hardware.team, Layout(trace.sums)
         self._recurrent = [layer for layer in built.layers if isinstance(layer, keras.layers.RNN) and layer.stateful]
         # A pass must leave the training metrics, the next dropout masks and a stateful RNN as they were.
-        borrowed = [variable for variable in built.variables().values() if is_seed(variable) or is_total(variable)]
-        borrowed += [variable for metric in trace.metrics.values() for variable in metric.variables]
-        borrowed += [state for layer in self._recurrent for state in tf.nest.flatten(layer.states or [])]
-        self._borrowed = unique(borrowed)
+        preserved = [variable for variable in built.variables().values() if is_seed(variable) or is_total(variable)]
+        preserved += [variable for metric in trace.metrics.values() for variable in metric.variables]
+        preserved += [state for layer in self._recurrent for state in tf.nest.flatten(layer.states or [])]
+        self._preserved = unique(preserved)
         self.blocks = forward.evaluating(built, setup.objective, trace, self._layout, setup.settings.compile)
         self._pace = Pace()
         self._metric_variables = [variable for metric in trace.metrics.values() for variable in metric.variables]
@@ -54,16 +54,16 @@ class Evaluator:
         doubts: set[str] = set()
 
         def add(page: Page) -> None:
-            (lines,) = self.blocks.run(page)
-            sums.add(lines)
-            doubts.update(self._layout.doubts(lines))
+            (vectors,) = self.blocks.run(page)
+            sums.add(vectors)
+            doubts.update(self._layout.doubts(vectors))
 
         def results(after: Page | None = None) -> dict[str, float]:
             if after is not None:
                 add(after)
             return sums.means() | totals.results(self.trace.metrics)
 
-        with Backup(self._borrowed):
+        with Backup(self._preserved):
             for holder in [*self.trace.metrics.values(), *self._recurrent]:
                 holder.reset_state()
             goes_on = True
@@ -90,7 +90,7 @@ class Evaluator:
 
 
 def one_pass(stream: Stream, team: Team, pace: Pace, most: int = CAPACITY) -> Iterator[Page]:
-    """`most` is the most batches in a page."""
+    """The pages of one pass, each of at most `most` batches. The chief's clock sets their length on all workers."""
     while True:
         limit = team.gather(min(pace.steps, most), "a page of a pass")[0]
         pace.begin()

@@ -39,7 +39,7 @@ class Predictor:
         self.blocks = forward.predicting(built, function, self.trace, compile)
         self._seeds = [variable for variable in built.variables().values() if is_seed(variable)]
         self._seed_values: list[tf.Tensor] = []
-        self._may_hide_an_id = any(map(tables.is_plain, built.layers))
+        self._warns_of_nan = any(map(tables.is_plain, built.layers))
 
     def whole(self, advance: Callable[[int], Any]) -> Any:
         """The outputs for all the inputs. `advance` gets the number of batches just done."""
@@ -54,7 +54,7 @@ class Predictor:
             for column, output in zip(columns, outputs, strict=True):
                 column.append(output)
             advance(page.count)
-        return tf.nest.pack_sequence_as(self.trace.result, [_joined(column) for column in columns])
+        return tf.nest.pack_sequence_as(self.trace.result, [_concatenated(column) for column in columns])
 
     def batches(self, advance: Callable[[int], Any]) -> Iterator[Any]:
         for page in self._pages(most=1):
@@ -64,7 +64,7 @@ class Predictor:
             advance(1)
 
     def _pages(self, most: int) -> Iterator[Page]:
-        # Each call draws numbers of its own, and none moves those of a run in training.
+        # Each call offsets the seed generators, so that it draws new numbers and leaves training's RNG state alone.
         past = self._built.past
         offset = [past.predictions * _SEED_OFFSET % 2**31, 0]
         self._seed_values = [read(seed) + tf.constant(offset, read(seed).dtype) for seed in self._seeds]
@@ -77,8 +77,8 @@ class Predictor:
                 seed.assign(value)
             outputs = self.blocks.run(page)
             self._seed_values = [read(seed) for seed in self._seeds]
-        if self._may_hide_an_id and any(output.dtype.kind in "fV" and np.isnan(output).any() for output in outputs):
-            self._may_hide_an_id = False
+        if self._warns_of_nan and any(output.dtype.kind in "fV" and np.isnan(output).any() for output in outputs):
+            self._warns_of_nan = False
             warn(f"Some predictions are NaN. {embeddings.HINT}")
         return outputs
 
@@ -101,8 +101,8 @@ def _first_that_traces(
     raise errors[0]
 
 
-def _joined(parts: list[np.ndarray]) -> np.ndarray:
-    """Empties the list as it goes, so that the result is never held twice."""
+def _concatenated(parts: list[np.ndarray]) -> np.ndarray:
+    """Concatenates, and empties the list as it goes, so that the result is never in memory twice."""
     if len({part.shape[1:] for part in parts}) > 1:
         raise ValueError(_UNEVEN)
     end = sum(map(len, parts))

@@ -18,10 +18,10 @@ class Totals:
         self._places = places
         self._sums = np.zeros((2, sum(map(len, places.values()))))
 
-    def add(self, lines: np.ndarray) -> None:
-        """Each line begins with the totals and then the weights."""
-        lines = lines[:, : self._sums.size].reshape(len(lines), *self._sums.shape)
-        self._sums = np.add.accumulate(np.concatenate([self._sums[None], lines]))[-1]
+    def add(self, vectors: np.ndarray) -> None:
+        """One vector for each batch, which begins with the totals and then the weights."""
+        vectors = vectors[:, : self._sums.size].reshape(len(vectors), *self._sums.shape)
+        self._sums = np.add.accumulate(np.concatenate([self._sums[None], vectors]))[-1]
 
     def means(self) -> dict[str, float]:
         """A term with no weight is left out, and a name with no other terms is NaN."""

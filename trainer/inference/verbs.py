@@ -6,9 +6,9 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import attrs
-import tensorflow as tf
 
 from trainer.backend.devices import Hardware
+from trainer.backend.workers import WorkerError
 from trainer.checkpoints import directory
 from trainer.data import Stream
 from trainer.inference import trained
@@ -36,7 +36,7 @@ class Inference:
             stream = setup.loaded_stream(split)
             setup.warn_of_unused_batch_size()
             evaluator = Evaluator(setup, stream)
-            with self._passing(f"Evaluating on {split!r}", stream.length) as advance:
+            with self._progress_bar(f"Evaluating on {split!r}", stream.length) as advance:
                 results = evaluator.run(advance)
             if any(map(math.isnan, results.values())) and any(map(tables.is_plain, setup.built.layers)):
                 warn(f"Some results on data({split!r}) are NaN. {embeddings.HINT}")
@@ -66,7 +66,7 @@ class Inference:
             export = Export.plan(setup.built, path, call, input_signature)
             export.refuse_other_folders()
             with adapted.preserved(module):
-                stream = _any_split(setup)
+                stream = _any_split(setup, stack)
 
             def build_layers() -> None:
                 if stream is not None:
@@ -125,11 +125,11 @@ class Inference:
             setup.finish_loading(make)
             predictor = make()
             setup.give_back_seeds()
-            with self._passing("Predicting", stream.length) as advance:
+            with self._progress_bar("Predicting", stream.length) as advance:
                 yield predictor, advance
 
     @contextlib.contextmanager
-    def _passing(self, title: str, batches: int | None) -> Iterator[Callable[[int], Any]]:
+    def _progress_bar(self, title: str, batches: int | None) -> Iterator[Callable[[int], Any]]:
         team = self.hardware.team
         with (
             team.explaining_loss(),
@@ -138,15 +138,28 @@ class Inference:
             yield advance
 
 
-def _any_split(setup: Setup) -> Stream | None:
-    """None where there is no data, or it is not on this machine."""
+def _any_split(setup: Setup, stack: contextlib.ExitStack) -> Stream | None:
+    """None where `data` gives nothing here, as on a server. If the export then fails, its error says why."""
     for split in ("val", "train"):
-        with contextlib.suppress(OSError, NotImplementedError, tf.errors.NotFoundError):
+        try:
             stream = setup.stream_or_none(split, training=split == "train")
             if stream is not None:
                 stream.peek()
                 return stream
+        except (Warning, WorkerError):
+            raise
+        except Exception as error:
+            stack.enter_context(_with_note(f"export could not read data({split!r}): {error!r}"))
     return None
+
+
+@contextlib.contextmanager
+def _with_note(note: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(note)
+        raise
 
 
 def _chosen(models: dict[str, Any], key: str | None) -> Any:

@@ -22,7 +22,7 @@ def tables(module: Any) -> dict[str, Any]:
 
 
 def load_tables(module: Any, saved: dict[str, Any], warns: bool = True) -> None:
-    """The weights were trained with the saved ones, so those win."""
+    """The saved vocabularies and bins replace the layers' own, as the weights were trained with them."""
     for name, layer in _layers(module, _TABLES):
         if name not in saved:
             continue
@@ -81,7 +81,7 @@ def awaits_adapt(module: Any, saved_variables: Container[str]) -> bool:
 
 
 def normalizations(module: Any) -> list[Any]:
-    """Each computes with copies of its weights, which `finalize_state` makes and a dataset's `map` captures."""
+    """The built ones. Each computes with copies of its weights, which `finalize_state` makes."""
     return [layer for _, layer in _layers(module, keras.layers.Normalization) if layer.built]
 
 
@@ -99,7 +99,7 @@ def _table_of(layer: Any) -> dict[str, tf.Tensor]:
 
 
 def _layers(module: Any, kind: Any) -> Iterator[tuple[str, Any]]:
-    """Those in the models, and those that the module holds for its datasets."""
+    """The layers of a kind, in the models and in the module's other attributes."""
     for name, holder in inventory.members(module, keras.Layer).items():
         of_kind = [layer for layer in internals.all_layers(holder) if isinstance(layer, kind)]
         for index, layer in enumerate(of_kind):

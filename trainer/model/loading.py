@@ -13,7 +13,7 @@ from trainer.model.built import Built
 
 class Loader:
     def __init__(self, built: Built, saved: format.Saved, path: str, averaged: bool) -> None:
-        """For inference the weights are the final model's: `use_ema`'s averages, and then what `on_end` changed."""
+        """`averaged` is for inference: it loads `use_ema`'s averages, and over them what `on_end` changed."""
         self._built, self._saved, self._path = built, saved, path
         self._values = dict(saved.variables)
         if averaged:
@@ -26,7 +26,7 @@ class Loader:
         self._own_flags = self._flags.get_state()
 
     def take_back(self) -> None:
-        """Gives the module its own state again, for a checkpoint that has turned out to be another run's."""
+        """Restores the state from before loading, as when the checkpoint turns out to be another run's."""
         self._own_values.restore()
         self._finalize()
         adapted.load_tables(self._built.module, self._own_tables, warns=False)
@@ -34,7 +34,7 @@ class Loader:
         self._flags.set_state(self._own_flags)
 
     def load_what_fits(self) -> None:
-        """Before `data`, whose maps may copy what layers hold. A model that is not yet built has to wait."""
+        """Call it before `data`, whose maps capture what layers hold. The weights of an unbuilt model are skipped."""
         built = self._built
         with built.hardware.scope(), variables.made_locally():
             adapted.load_input_shapes(built.module, self._saved.input_shapes)
@@ -47,7 +47,7 @@ class Loader:
         self.assign({name: variable for name, variable in ours.items() if name.rpartition("/")[0] not in unfit})
 
     def load_tables(self) -> None:
-        """Again after `data`, which may adapt them anew."""
+        """Loads vocabularies and bins. Call it again after `data`, which may adapt them anew."""
         adapted.load_tables(self._built.module, self._saved.adapted)
 
     def lacks_weights(self) -> bool:
@@ -75,6 +75,7 @@ class Loader:
         self._finalize()
 
     def _finalize(self) -> None:
+        """A `Normalization` computes with copies of its weights."""
         for layer in adapted.normalizations(self._built.module):
             layer.finalize_state()
 
@@ -91,7 +92,7 @@ def architecture(layers: list[Any]) -> list[str]:
 
 
 def misfits(saved: dict[str, Any], ours: dict[str, Any], essential: tuple[str, ...]) -> dict[str, str]:
-    """What to say of each variable that differs in type or shape, or is essential and only on one side."""
+    """A message for each variable that differs in type or shape, or is essential and only on one side."""
     found = {}
     for name in dict.fromkeys([*ours, *saved]):
         on_both_sides = name in saved and name in ours
