@@ -1,16 +1,19 @@
 """What the user sees: printed lines, the bar, and the contents of the event files."""
 
+import contextlib
 import os
 import pty
 import re
 import sys
+import time
 
 import nbclient
 import nbformat
 import pytest
-from helpers import ROOT, Everything, Mean, Rate, curves, events, fit, sgd, start
+from helpers import ROOT, Everything, Mean, Rate, curves, events, fit, sgd
 from pytest import approx
 
+from callbacks import Lambda
 from trainer.logs import console as progress
 
 SCRIPT = """
@@ -24,7 +27,9 @@ fit(Everything(), progress=True, max_epochs=2, batch_size=4, callbacks=[Lambda(o
 def test_a_log_file_gets_plain_lines(capsys):
     fit(Mean([2.0, 2.0], [3.0]), optimizer=sgd(0.5), progress=True, max_epochs=2)
     out, err = capsys.readouterr()
-    assert re.sub(r"\[.*\]", "[]", out).splitlines() == [
+    *lines, closing = re.sub(r"\[.*\]", "[]", out).splitlines()
+    assert closing.startswith("Took ")
+    assert lines == [
         "Training Mean on 1 CPU, 1 parameters, float32, compile=graph",
         "Run directory: runs/Mean-1 (to resume, pass run_dir='runs/Mean-1')  Watch: tensorboard --logdir runs/Mean-1",
         "epoch 1  step 1/2  loss 4  val_loss 1  rate 0.5  []",
@@ -47,7 +52,7 @@ def test_progress_off_prints_nothing(capsys):
 def test_tensorboard_gets_every_curve_the_settings_and_the_graph():
     history = fit(Everything(), run_dir="run", batch_size=4, max_epochs=2, log_every=6).history
     train, val = curves("run/train"), curves("run/val")
-    speeds = {"steps_per_second", "examples_per_second"}
+    speeds = {"steps_per_second", "examples_per_second", "input_wait", "memory"}
     assert set(train) == {"loss", "error", "rmse", "learning_rate", "gradient_norm", *speeds}
     for name in ("loss", "error", "rmse"):
         assert train[name] == [(6, approx(history[name][0])), (12, approx(history[name][1]))]
@@ -63,27 +68,30 @@ def test_the_gradient_norm_is_that_before_clipping():
     assert curves("run/train")["gradient_norm"] == [(1, 20)]
 
 
+class Accented(Rate):
+    def loss(self, batch, training):
+        return {"loss": -self.model(batch), "précision": batch}
+
+
 BAR = r"epoch \d +\d+%\|.*\| \d+/12 \[\d\d:\d\d<\d\d:\d\d\], loss"
 
 
-@pytest.mark.slow
-def test_a_terminal_gets_a_bar():
+def test_a_terminal_gets_a_bar_also_under_an_ascii_locale(monkeypatch):
     import fcntl
     import struct
     import termios
 
     ours, theirs = pty.openpty()
     fcntl.ioctl(theirs, termios.TIOCSWINSZ, struct.pack("4H", 24, 120, 0, 0))
-    process = start("-c", SCRIPT, stdout=theirs)
-    os.close(theirs)
+    with open(theirs, "w", encoding="ascii") as terminal, monkeypatch.context() as patch:
+        patch.setattr(sys, "stdout", terminal)
+        slow = Lambda(on_step=lambda run: time.sleep(0.11))
+        fit(Accented(4), progress=True, max_epochs=3, batch_size=1, callbacks=[slow])
     screen = b""
-    try:
-        while chunk := os.read(ours, 4096):
+    with open(ours, "rb", buffering=0) as file, contextlib.suppress(OSError):  # The terminal has closed.
+        while chunk := file.read(4096):
             screen += chunk
-    except OSError:  # The terminal has closed.
-        pass
-    assert process.wait() == 0
-    assert re.search("\r" + BAR, screen.decode())
+    assert re.search("\r" + BAR + r".*pr\\xe9cision", screen.decode())
 
 
 @pytest.mark.slow

@@ -189,8 +189,13 @@ def _files_under(path: str) -> Iterator[str]:
     if not _is_folder(path):
         yield ""
         return
-    for name in entries(path):
+    for name in _deepest_first(path):
         yield from (os.sep + name + rest for rest in _files_under(os.path.join(path, name)))
+
+
+def _deepest_first(folder: str) -> list[str]:
+    """So that a server which watches for saved_model.pb finds its variables there already."""
+    return sorted(entries(folder), key=lambda name: not _is_folder(os.path.join(folder, name)))
 
 
 def _put_folder(new: str, target: str) -> None:
@@ -243,7 +248,7 @@ def move(source: str, target: str) -> None:
     """A folder goes file by file: a bucket cannot rename one, even where it is mounted to look local."""
     if _is_folder(source):
         make_folder(target)
-        for name in entries(source):
+        for name in _deepest_first(source):
             move(os.path.join(source, name), os.path.join(target, name))
         remove(source)
         return

@@ -11,7 +11,7 @@ from typing import Any, Self
 
 from trainer.backend import files
 from trainer.backend.lock import locked
-from trainer.checkpoints.earlier import SETTINGS, Outputs, is_description, name_within
+from trainer.checkpoints.outputs import SETTINGS, Outputs, is_description, name_within
 from trainer.masking import masked
 from trainer.messages import warn
 
@@ -44,6 +44,11 @@ def stored_seed(path: str) -> int | None:
 def own_file(path: str, name: str) -> str:
     """Where the run in `path` keeps a file. That is under another name if the user had one of this name."""
     return os.path.join(path, Outputs.read(path).find(name) or name)
+
+
+def was_written_by_its_run(file: str) -> bool:
+    folder, name = os.path.split(file)
+    return name in Outputs.read(folder or ".").names
 
 
 def read_settings(path: str) -> dict[str, Any]:
@@ -156,11 +161,6 @@ class RunDirectory:
         self.check_still_ours()
         with files.writing(self._given_path):
             self.write(SETTINGS, lambda path: Path(path).write_text(json.dumps(settings, indent=2) + "\n"))
-
-    def note_output(self, name: str) -> None:
-        inside = name_within(self.path, name)
-        if inside and not is_description(inside):
-            self._outputs.add(inside, "")
 
     def mark_finished(self) -> None:
         if self._is_chief:
