@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 MASK = "***"
+_REPEATED = f"<{MASK}>"  # For a secret that has been found under its name, where it comes again.
 
 # Names are matched in lower case, with `_` between their words.
 _ALWAYS = re.compile(
@@ -51,9 +52,8 @@ def masked(value: Any, name: str = "") -> Any:
 def masked_text(text: str, known: Iterable[str] = ()) -> str:
     """Replaces the secrets that their form gives away, and those that are `known`."""
     for secret in sorted(known, key=len, reverse=True):
-        text = re.sub(
-            rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])" if len(secret) < 8 else re.escape(secret), MASK, text
-        )
+        edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
+        text = re.sub(edge + re.escape(secret) + edge, _REPEATED, text)
     text = _FORMS.sub(lambda found: found[found.lastindex or 0] + MASK, text)
     return _without_labelled(_LOGIN.sub(_without_login, text))
 
@@ -66,10 +66,11 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
         yield str(value)
 
 
-def holds_mask(text: str, name: str) -> bool:
-    """Whether `masked` could have put the stars there. Anywhere else they are text like any other."""
-    stand_in = "X0" * 16
-    return MASK in text and MASK in masked(text.replace(MASK, stand_in), name)
+def holds_mask(value: Any, name: str) -> bool:
+    """Whether `masked` could have put stars in the value. Anywhere else they are text like any other."""
+    if isinstance(value, str):
+        return _REPEATED in value or (MASK in value and MASK in masked(value.replace(MASK, "X0" * 16), name))
+    return any(holds_mask(member, its_name) for its_name, member in _members(value, name))
 
 
 def _masked(value: Any, name: str, known: set[str]) -> Any:

@@ -4,10 +4,11 @@ import dataclasses
 import enum
 from pathlib import Path
 
+import keras
 import numpy as np
 from helpers import Mean, Net, Rate
 
-from trainer import Callback
+from trainer import Callback, Module
 
 Kind = enum.Enum("Kind", "SMALL LARGE")
 
@@ -52,6 +53,31 @@ class Everything(Rate):
     ):
         super().__init__()
         self.given = {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+
+
+class Store:
+    def __init__(self, size: int = 1, api_key: str = "from the code"):
+        self.size, self.api_key = size, api_key
+
+
+class Holder(Rate):
+    def __init__(self, value=None, name: str = "a", label="a", augment=True, store: Store | None = None):
+        super().__init__()
+        self.value, self.name, self.label, self.augment, self.store = value, name, label, augment, store
+
+
+class Served(Module):
+    """The model is w * x."""
+
+    def build(self):
+        return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+
+    def loss(self, batch, training):
+        return (self.model(batch[0]) - batch[1]) ** 2
+
+    def data(self, split):
+        x, y = {"train": ([1], [4]), "val": ([1], [2]), "test": (range(5), range(5))}[split]
+        return np.float32(x)[:, None], np.float32(y)[:, None]
 
 
 class Note(Callback):

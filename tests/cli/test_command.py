@@ -1,18 +1,25 @@
 """The command, called in this process. Where training is not the point, `fit` only notes what it was given."""
 
 import codecs
+import io
 import os
+import re
 import shlex
+import shutil
 import sys
+import tracemalloc
 from pathlib import Path
+from unittest import mock
 
 import keras
+import numpy as np
 import pytest
+import tensorflow as tf
 from helpers import ROOT, Mean, files, fit, sgd
 
 import callbacks
 from trainer import History, Report, Trainer, TrainerWarning, schedules
-from trainer.cli import command, launcher
+from trainer.cli import command, launcher, npz
 
 FILE = ROOT / "tests" / "cli" / "cli_project.py"
 QUICK = "--accelerator cpu --compile graph --progress false"
@@ -59,10 +66,14 @@ def test_fit_resume_compare_and_evaluate(run):
     run("fit --config runs/a/config.yaml --max_epochs 3")
     run(f"{line} --max_epochs 1 --module.y 8 --run_dir runs/more/b")
     assert History.load("runs/a").history["val_loss"] == [0, 1, 2.25]
-    assert [row.split() for row in run("runs --sort val_loss").splitlines()] == [
-        ["run", "max_epochs", "module.y", "step", "loss", "val_loss"],
-        ["runs/more/b", "1", "8", "1", "64", "0"],
-        ["runs/a", "3", "4", "3", "1", "2.25"],
+    os.symlink("a", "runs/0-latest")
+    os.symlink("..", "runs/more/loop")
+    table = [row.split() for row in run("runs --sort val_loss").splitlines()]
+    assert re.fullmatch(r"time( \d\d:\d\d){2}", " ".join(row.pop(3) for row in table)), table
+    assert table == [
+        ["run", "max_epochs", "module.y", "step", "loss", "val_loss", "best_step", "best_val_loss"],
+        ["runs/more/b", "1", "8", "1", "64", "0", "1", "0"],
+        ["runs/a", "3", "4", "3", "1", "2.25", "1", "0"],
     ]
     assert "Did you mean 'val_loss'" in run("runs --sort val_los", 2)
     assert run("evaluate runs/a --split test --checkpoint best") == "loss: 4.0\n"
@@ -185,7 +196,7 @@ def test_stars_are_a_mask_only_where_a_secret_stood(asked, run):
     Path("a.yaml").write_text("callbacks: [{class_path: Note, init_args: {folder: a, text: '***'}}]")
     assert asked("@:Target --config a.yaml")[0].callbacks[0].text == "***"
     Path("a.yaml").write_text("callbacks: [{class_path: Note, init_args: {folder: a, text: 'db://me:***@host'}}]")
-    assert "Give --callbacks again" in run("fit @:Target --config a.yaml", 2)
+    assert "Give --callbacks.text again" in run("fit @:Target --config a.yaml", 2)
     assert asked("@:Target --config a.yaml --callbacks.text db://me:pw@host")[0].callbacks[0].text == "db://me:pw@host"
 
 
@@ -235,11 +246,14 @@ def test_a_configs_source_is_found_from_another_folder(asked):
         ("fit @:Target --optimizer adamm", "Did you mean 'Adam"),
         ("fit @:Target --optimizer sgd --optimizer.momentun 1", "Did you mean 'momentum'"),
         ("fit @:Target --optimizer '{name: sgd}'", "Describe a class as"),
-        ("fit @:Target --schedule Cosine", "required: schedule.peak"),
+        ("fit @:Target --schedule Cosine", "Give --schedule.peak"),
         ("fit @:Target --schedule.peak 1", "Name that class first"),
         ("fit @:Target --schedule '{class_path: Cosine, peak: 1}'", "go under `init_args`"),
         ("fit @:Target --callbacks+=EarlyStoping", "Did you mean 'EarlyStopping'"),
-        ("fit @:Target --callbacks+=keras.callbacks.TerminateOnNaN", "is a Keras callback"),
+        ("fit @:Target --devices 0 1", "Each flag takes one value"),
+        ("fit @:Target --max_epochs.x 1", "no setting 'max_epochs.x'"),
+        ("fit @:Holder --module.value '#f00'", "would be read as a comment"),
+        ("export nowhere", "export RUN_DIR PATH"),
         ("fit @:Target --config nowhere.yaml", "no config file nowhere.yaml"),
         ("evaluate", "Name the run's directory"),
         ("evaluate nowhere", "no run in nowhere"),
@@ -268,6 +282,177 @@ def test_a_mistake_in_a_config_gets_a_message(run, text, message):
     assert message in run("fit @:Target --config a.yaml", 2)
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (
+            "a: &a [1, 1, 1]\n"
+            + "".join(f"{b}: &{b} [{f'*{a},' * 9}]\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)),
+            "50,000 values",
+        ),
+        (
+            "a: &a {k: 1}\n"
+            + "".join(f"{b}: &{b} {{<<: [{f'*{a},' * 9}]}}\n" for a, b in zip("abcdefgh", "bcdefghi", strict=True)),
+            "5,000 keys",
+        ),
+        ("a: &a [*a]", "32 levels"),
+        (f"callbacks: [{'CSVLog,' * 3000}]", "200 members"),
+        ("module:\n" + "".join(f"  key{index}: 1\n" for index in range(10_000)), "5,000 keys"),
+        ("a: " + "[" * 200_000, "32 levels"),
+        ("".join(" " * depth + "a:\n" for depth in range(2000)), "1,000,000 characters"),
+        (f"a: &a {'x' * 500_000}\nb: [*a, *a, *a]", "1,000,000 characters"),
+    ],
+    ids=["aliases", "merges", "cycle", "parts", "keys", "brackets", "indents", "long aliases"],
+)
+def test_a_config_past_a_limit_is_refused(run, text, message):
+    Path("a.yaml").write_text(text)
+    assert message in run("fit @:Target --config a.yaml", 2)
+
+
+@pytest.mark.parametrize(
+    ("text", "value"),
+    [("010", 10), ("off", "off"), ("NO", "NO"), ("-1e-3", -0.001), ("1:30", "1:30"), ("2024-01-02", "2024-01-02"),
+     ("1_000", 1000), ("false", False), ("[010, on]", [10, "on"]), ("précision", "précision"), ("=", "=")],
+)  # fmt: skip
+def test_a_value_is_what_was_typed_in_a_flag_a_config_and_a_printed_config(asked, run, text, value):
+    Path("a.yaml").write_text(f"module:\n  value: {text}", encoding="utf-8")
+    Path("b.yaml").write_text(run("fit @:Holder --config a.yaml --print_config"), encoding="utf-8")
+    for line in (f"@:Holder --module.value '{text}'", "@:Holder --config a.yaml", "--config b.yaml"):
+        assert repr(asked(line)[1].value) == repr(value)
+
+
+@pytest.mark.parametrize("text", ["#ff0000", "Q: why", "- a", "a # b"])
+def test_a_flag_that_only_looks_like_yaml_is_text(asked, text):
+    assert asked(f"@:Holder --module.label '{text}'")[1].label == text
+
+
+def test_an_argument_that_is_an_object_comes_back_with_its_default_secret_left_to_the_code(asked, run):
+    Path("a.yaml").write_text(run("fit @:Holder --module.store cli_project.Store --module.store.size 3 --print_config"))
+    assert vars(asked("--config a.yaml")[1].store) == {"size": 3, "api_key": "from the code"}
+
+
+def test_a_switch_takes_the_words_of_old_yaml_and_typed_text_stays_text(asked):
+    Path("a.yaml").write_text("shuffle: no\nmodule.augment: off\ncallbacks: [{class_path: EarlyStopping}]")
+    flags = "--progress off --module.name 010 --callbacks.restore_best_weights yes --callbacks.monitor 010"
+    trainer, module = asked(f"@:Holder --config a.yaml {flags}")
+    assert (trainer.shuffle, trainer.progress, module.augment, module.name) == (False, False, False, "010")
+    assert (trainer.callbacks[0].restore_best_weights, trainer.callbacks[0].monitor) == (True, "010")
+
+
+@pytest.mark.parametrize(
+    "given",
+    ["password: hunter2: x", "password: *hunter2", "password: !hunter2 x", 'password: "hunter2', "password: @hunter2",
+     "password: !!int hunter2", "password: hunter2", "hub: {api_key: [hunter2]}", "--module.password hunter2",
+     "--module.pasword=hunter2", "--module.password= hunter2", "--module.hub '{api_key: hunter2, retries: x}'"],
+)  # fmt: skip
+def test_a_message_holds_no_secret(run, given):
+    Path("a.yaml").write_text("" if given.startswith("--") else f"module:\n  {given}")
+    flags = given if given.startswith("--") else ""
+    assert "hunter2" not in run(f"fit @:Everything --module.size 1 --config a.yaml {flags}", 2)
+
+
+def test_a_config_in_the_runs_directory_stays_the_users_and_the_same_command_resumes(run):
+    mine = f"# Mine\nsource: {FILE}:Noisy\nmodule:\n  hf_token: hunter2  # Private\n"
+    os.mkdir("exp")
+    Path("exp/config.yaml").write_text(mine)
+    for epochs in (1, 2):
+        run(f"fit --config exp/config.yaml --run_dir exp {QUICK} --max_epochs {epochs}")
+    assert History.load("exp").steps == [1, 2] and Path("exp/config.yaml").read_text() == mine
+    assert [path.name for path, content in files("exp").items() if b"hunter2" in content] == ["config.yaml"]
+    assert "max_epochs: 2" in Path("exp/trainer-config.yaml").read_text()
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    """A run whose w goes 2, 3, 3.5, of which the first is the best."""
+    path = tmp_path_factory.mktemp("finished") / "run"
+    flags = f"{QUICK} --optimizer sgd --schedule 0.25 --callbacks+=BestCheckpoint --max_epochs 3 --batch_size 2"
+    with mock.patch.object(sys, "path", list(sys.path)):
+        assert command.main(["fit", f"{FILE}:Served", "--run_dir", str(path), *flags.split()]) == 0
+    return path
+
+
+@pytest.mark.parametrize("source", ["planted_a.py:M", "theirs/planted_b.py:M", "theirs.planted_c:M"])
+def test_code_in_a_runs_directory_is_imported_only_if_source_names_it(run, finished, source):
+    shutil.copytree(finished, "theirs")
+    name = re.search(r"planted_.", source)[0]
+    Path(f"theirs/{name}.py").write_text("open('ran', 'w').close()\nfrom cli_project import Served as M")
+    config = Path("theirs/config.yaml")
+    config.write_text(config.read_text().replace(f"{FILE}:Served", source))
+    for line in ("evaluate theirs", "export theirs out", "predict theirs --output a.npz"):
+        assert "name the Module with --source" in run(line, 2)
+    assert not os.path.exists("ran")
+    assert run(f"evaluate theirs --source theirs/{name}.py:M") == "loss: 2.25\n"
+
+
+def test_predict_writes_the_outputs_for_a_split_in_order(run, finished):
+    for flags, w in [("", 3.5), ("--checkpoint best --devices 2", 2)]:
+        assert "predictions (5, 1)" in run(f"predict {finished} --split test --output out/a.npz {flags}")
+        assert np.load("out/a.npz")["predictions"].ravel().tolist() == [w * x for x in range(5)]
+    assert "Name the .npz file" in run(f"predict {finished} --output a.csv", 2)
+    assert "no setting 'max_epochs'" in run(f"predict {finished} --output a.npz --max_epochs 1", 2)
+    assert os.listdir() == ["out"] and os.listdir("out") == ["a.npz"]
+
+
+def test_export_serves_the_checkpoint_that_is_asked_for(run, finished):
+    run(f"export {finished} served --checkpoint best")
+    assert tf.saved_model.load("served").serve(tf.constant([[3.0]])).numpy().tolist() == [[6]]
+
+
+def test_any_outputs_load_with_no_pickle():
+    def batch(word):
+        return {"text": np.array([word], object), "heads": (np.ones((1, 2), tf.bfloat16.as_numpy_dtype), np.arange(1))}
+
+    npz.write("a.npz", [batch(b"a"), batch("été".encode())])
+    assert {name: array.tolist() for name, array in np.load("a.npz", allow_pickle=False).items()} == {
+        "text": [b"a", "été".encode()],
+        "heads.0": [[1, 1], [1, 1]],
+        "heads.1": [0, 0],
+    }
+    with pytest.raises(ValueError, match="Pad all inputs"):
+        npz.write("a.npz", [np.ones((1, 2)), np.ones((1, 3))])
+    assert os.listdir() == ["a.npz"] and "text" in np.load("a.npz")
+
+
+def test_the_outputs_are_never_all_in_memory():
+    tracemalloc.start()
+    npz.write("a.npz", (np.full((100, 1000), index, "float32") for index in range(100)))
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 4e6 and np.load("a.npz")["predictions"][::100, 0].tolist() == list(range(100))
+
+
+def test_text_prints_under_an_ascii_locale(asked, finished, monkeypatch):
+    os.symlink(finished, "précis")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert command.main(["fit", f"{FILE}:Holder", "--module.name", "précision", "--print_config"]) == 0
+    Path("a.yaml").write_bytes(sys.stdout.buffer.getvalue())
+    assert command.main(["runs", "précis"]) == 0 and b"pr\\xe9cis" in sys.stdout.buffer.getvalue()
+    assert asked("--config a.yaml")[1].name == "précision"
+
+
+def test_a_branch_and_keras_callbacks_are_flags_and_come_back_from_the_config(asked, run):
+    flags = "--start_from [runs/a,best] --overfit_batches 2 --shard_optimizer true --callbacks+=EarlyStopping "
+    flags += "--callbacks+=keras.callbacks.EarlyStopping --callbacks+=ModelCheckpoint --callbacks.filepath a.keras"
+    Path("a.yaml").write_text(run(f"fit @:Target {flags} --print_config"))
+    for trainer, _ in (asked(f"@:Target {flags}"), asked("--config a.yaml")):
+        assert (tuple(trainer.start_from), trainer.overfit_batches, trainer.shard_optimizer) == (
+            ("runs/a", "best"),
+            2,
+            True,
+        )
+        kinds = [callbacks.EarlyStopping, keras.callbacks.EarlyStopping, keras.callbacks.ModelCheckpoint]
+        assert [type(each) for each in trainer.callbacks[:3]] == kinds and trainer.callbacks[2].filepath == "a.keras"
+
+
+def test_a_config_that_the_last_release_stored_gives_the_same_trainer(asked):
+    trainer, module = asked(f"--config {ROOT}/tests/cli/released_config.yaml @:Everything --module.hub.api_key a")
+    assert (module.given["name"], module.given["kind"].name, module.given["sizes"]) == ("off", "LARGE", (1, 2))
+    assert (trainer.optimizer.weight_decay, trainer.schedule) == (0.01, schedules.Cosine(0.01, warmup=5))
+    assert [type(each).__name__ for each in trainer.callbacks[:2]] == ["CSVLog", "EarlyStopping"]
+    assert (trainer.callbacks[1].patience, trainer.validate_on, trainer.checkpoint_every) == (5, ("val",), "5 min")
+
+
 def test_help_comes_from_the_signatures(run):
     words = " ".join(run("fit @:Target --help").split())
     assert "--module.y Y What the weight is drawn to. (default: 4.0)" in words
@@ -284,7 +469,9 @@ def test_workers_are_launched_once_and_before_the_users_file_is_imported(run, as
     run("fit nowhere.py:A --workers 2", 7)
     run("fit --config a.yaml", 7)
     assert launched == [(2, ["fit", "nowhere.py:A", "--workers", "2"]), (3, ["fit", "--config", "a.yaml"])]
-    monkeypatch.setenv("TF_CONFIG", '{"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}}')
+    monkeypatch.setenv(
+        "TF_CONFIG", '{"cluster": {"worker": ["127.0.0.1:1", "127.0.0.1:2"]}, "task": {"type": "worker", "index": 0}}'
+    )
     monkeypatch.setattr(launcher, "join", lambda: launched.append("joined"))
     asked("@:Target --workers 2")
     assert launched[2:] == ["joined"]

@@ -8,12 +8,16 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
+from trainer.backend import exits, workers
 from trainer.cli import launcher
+from trainer.masking import masked_text
 from trainer.messages import TrainerWarning, suggest
 
 VERBS = {
     "fit": "Train a Module, or resume its run.",
     "evaluate": "Give the results of a run's checkpoint on a split.",
+    "predict": "Write a run's predictions for a split to an .npz file.",
+    "export": "Write a run's model as a SavedModel, for serving.",
     "check": "Tell what would stop a Module on an accelerator, which need not be here.",
     "verify": "Try in short runs whether a Module repeats, resumes and splits over devices.",
     "runs": "Compare runs in a table: the settings that differ, and the results.",
@@ -23,6 +27,7 @@ examples:
   tf-trainer fit digits.py:Digits --max_epochs 5 --module.width 64 --run_dir runs/a
   tf-trainer fit --config runs/a/config.yaml --run_dir runs/b
   tf-trainer evaluate runs/a --split test --checkpoint best
+  tf-trainer export runs/a served/1 --checkpoint best
   tf-trainer runs runs/
 
 `tf-trainer VERB --help` lists a verb's flags. `tf-trainer [--workers N] script.py` runs a script on a cluster."""
@@ -68,6 +73,9 @@ def _run(verb: str, arguments: list[str]) -> int:
         return getattr(verbs, verb)(arguments, VERBS[verb])
     except KeyboardInterrupt:
         return 130
+    except workers.WorkerLost as error:
+        _fail(str(error))
+        return exits.LOST_WORKER
     except _MISTAKES as error:
         if _passed_through_users_code(error):
             raise
@@ -87,5 +95,5 @@ def _passed_through_users_code(error: BaseException | None) -> bool:
 
 
 def _fail(message: str) -> int:
-    print(f"tf-trainer: error: {message}", file=sys.stderr)
+    print(f"tf-trainer: error: {masked_text(message)}", file=sys.stderr)
     return 2

@@ -1,98 +1,112 @@
-"""Config files: reading them, keeping secrets out of them, and the one that each run writes."""
+"""YAML, as config files and the values of flags have it."""
 
+import collections
 import os
 import re
-from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
-import attrs
 import yaml
 
 from trainer.backend import files
-from trainer.callback import Callback, Run
-from trainer.logs.masking import MASK, masked
 
-FILE = "config.yaml"
 Config = dict[str, Any]
+_MOST = {"characters": 1_000_000, "keys": 5_000, "values": 50_000, "levels": 32}
 
 
-class _Loader(yaml.SafeLoader):
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
-        keys = [key.value for key, _ in node.value]
-        for key in keys:
-            if keys.count(key) > 1:
-                raise yaml.MarkedYAMLError(problem=f"{key!r} is given twice", problem_mark=node.start_mark)
-        return super().construct_mapping(node, deep)
+class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
+    """Reads words as YAML 1.2 does. To PyYAML, 010 is 8, 1:30 is 90, off is false, and 1e-3 is text."""
+
+    yaml_implicit_resolvers: dict = {}  # noqa: RUF012
 
 
 class _Dumper(yaml.SafeDumper):
-    pass
+    """Quotes the text that either version of YAML would take for something else."""
 
 
-# To PyYAML, 1e-3 is text.
-_EXPONENT = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$")
-yaml.add_implicit_resolver("tag:yaml.org,2002:float", _EXPONENT, list("-+.0123456789"), _Loader, _Dumper)
+for _tag, _pattern in {
+    "null": r"~|null|Null|NULL|",
+    "bool": r"true|True|TRUE|false|False|FALSE",
+    "int": r"[-+]?(\d+(_\d+)*|0x[\da-fA-F]+)",
+    "float": r"[-+]?((\d+(_\d+)*\.?\d*|\.\d+)([eE][-+]?\d+)?|\.(inf|Inf|INF))|\.(nan|NaN|NAN)",
+    "merge": r"<<",
+}.items():
+    yaml.add_implicit_resolver(f"tag:yaml.org,2002:{_tag}", re.compile(rf"({_pattern})\Z"), None, _Loader, _Dumper)
+_Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value, 16 if "x" in node.value else 10))
 
 
 def parse(text: str | bytes, origin: str) -> Any:
+    """An error gives the place and never the text, which may hold a secret."""
     try:
-        return yaml.load(text, _Loader)
-    except yaml.YAMLError as error:
-        raise ValueError(f"{origin} is not valid YAML: {error}") from None
+        excess = _excess(text)
+        if not excess:
+            return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # The scanner's own limit, which it may reach first.
+            raise ValueError(f"{origin} {_too_many('levels')}.") from None
+        problem = re.sub(r""" (['"])[^'"]{3,}\1""", "", error.problem or "")
+        mark = error.context_mark or error.problem_mark
+        place = f", from line {mark.line + 1}, column {mark.column + 1}" if mark else ""
+        hint = "Indent with spaces, and put text with odd signs in single quotes."
+        raise ValueError(f"{origin} is not valid YAML{place}: {problem.removeprefix('but ')}. {hint}") from None
+    except yaml.YAMLError:
+        raise ValueError(f"{origin} is not text in UTF-8. Save it in that encoding.") from None
+    except (ValueError, KeyError, AttributeError):
+        raise ValueError(f"{origin} is not valid YAML: a value does not fit its type.") from None
+    raise ValueError(f"{origin} {excess}.")
 
 
-def as_text(config: Config) -> str:
-    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+def parse_flag(text: str) -> Any:
+    """On one line, `#ff0000` is no comment and `Q: why` no dict. A list or a dict is in brackets."""
+    value = parse(text, "The value")
+    is_bare = "\n" not in text and not text.lstrip().startswith(("[", "{"))
+    return text if is_bare and ("#" in text or isinstance(value, dict | list)) else value
+
+
+def _excess(text: str | bytes) -> str:
+    """What is wrong with the size, counting an alias as all that it stands for; or a key that is given twice."""
+    if len(text) > _MOST["characters"]:
+        return _too_many("characters")
+    depth = 0
+    for event in yaml.parse(text, _Loader):  # First, as composing recurses.
+        depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
+        if depth > _MOST["levels"]:
+            return _too_many("levels")
+    counts = dict.fromkeys(_MOST, 0)
+    waiting = [(yaml.compose(text, _Loader), 0)]
+    while waiting:
+        node, counts["levels"] = waiting.pop()
+        members = node.value if isinstance(node, yaml.CollectionNode) else []
+        counts["values"] += len(members)
+        if isinstance(node, yaml.ScalarNode):
+            counts["characters"] += len(node.value)
+        elif isinstance(node, yaml.MappingNode):
+            counts["keys"] += len(members)
+            keys = collections.Counter(key.value for key, _ in members if isinstance(key, yaml.ScalarNode))
+            for key in (key for key, count in keys.items() if count > 1):
+                return f"is ambiguous: {key!r} is given twice"
+            members = [member for pair in members for member in pair]
+        for what in (what for what, most in _MOST.items() if counts[what] > most):
+            return _too_many(what)
+        waiting += [(member, counts["levels"] + 1) for member in members]
+    return ""
+
+
+def _too_many(what: str) -> str:
+    return f"has over {_MOST[what]:,} {what}, the limit of a config. Let the Module read data from a file"
+
+
+def as_text(config: Config, unicode: bool = True) -> str:
+    return yaml.dump(config, Dumper=_Dumper, sort_keys=False, allow_unicode=unicode)
 
 
 def read(path: str) -> Config:
     if not files.exists(path) or os.path.isdir(path):
-        raise FileNotFoundError(f"There is no config file {path}. A run's own is the {FILE} in its directory.")
+        raise FileNotFoundError(f"There is no config file {path}. A run's own is the config.yaml in its directory.")
     config = parse(files.read(path), path) or {}
     if not isinstance(config, dict) or not all(isinstance(key, str) for key in config):
         raise ValueError(f"{path} must hold settings by name, in lines such as `max_epochs: 5`.")
-    if config.get("module") is None:
-        config["module"] = {}
-    if not isinstance(config["module"], dict):
+    module = config.pop("module", None) or {}
+    if not isinstance(module, dict):
         raise ValueError(f"In {path}, `module` holds the Module's arguments. Name it as `source: file.py:Class`.")
-    return config
-
-
-def merged(first: Config, second: Config) -> Config:
-    """The second wins. The Module's arguments count one by one."""
-    return first | second | {"module": first.get("module", {}) | second.get("module", {})}
-
-
-def take_masked(config: Config) -> Iterator[str]:
-    """Removes each value that has a mask in place of a secret, and gives its name as a flag has it."""
-    for key, value in list(config.items()):
-        if isinstance(value, dict):
-            prefix = "" if key == "init_args" else f"{key}."
-            yield from (prefix + name for name in take_masked(value))
-        elif _has_mask(value, str(key)):
-            del config[key]
-            yield key
-
-
-def _has_mask(value: Any, name: str) -> bool:
-    """Three stars are a value like any other where no secret could stand."""
-    if isinstance(value, dict):
-        return any(_has_mask(member, str(key)) for key, member in value.items())
-    if isinstance(value, list):
-        return any(_has_mask(member, name) for member in value)
-    return isinstance(value, str) and MASK in value and MASK in masked(value.replace(MASK, "x"), name)
-
-
-@attrs.define(eq=False)
-class SaveConfig(Callback):
-    """Stands last among the callbacks, where nothing can refuse the run any more."""
-
-    config: Config
-
-    def on_start(self, run: Run) -> None:
-        if run.already_finished:
-            return
-        drawn = {"seed": run.settings["trainer"]["seed"], "run_dir": run.history.run_dir}
-        text = as_text(masked(self.config | drawn))
-        run.write_file(FILE, lambda path: Path(path).write_text(text, encoding="utf-8"))
+    dotted = {key.removeprefix("module."): config.pop(key) for key in list(config) if key.startswith("module.")}
+    return config | {"module": module | dotted}

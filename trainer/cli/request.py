@@ -1,99 +1,141 @@
 """What a command line and its config files ask for: a Module, a Trainer, and the config that repeats both."""
 
-import json
+import functools
+import inspect
+import os
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import attrs
+import docstring_parser
 
-from trainer.callback import Callback
+from trainer import migration_hints
+from trainer.checkpoints import directory
 from trainer.cli import configs, parts, sources
-from trainer.cli.outline import Outline
-from trainer.cli.signatures import Parser, require_untyped
-from trainer.logs.masking import masked
-from trainer.model import hyperparameters
+from trainer.cli.calls import Call, Flags, Parser
 from trainer.module import Module
 from trainer.settings import Settings
 from trainer.trainer import Trainer
 
-PLAIN_SETTINGS = [field.name for field in attrs.fields(Settings) if field.name not in ("strategy", *parts.MEANINGS)]
+_FIELDS = attrs.fields_dict(Settings)
+SETTINGS = [name for name in _FIELDS if name != "strategy"]
+_TEXT = ("source", "run_dir", "output", "split", "model", "call", "checkpoint")  # Whatever it looks like.
+_SWITCH = {"yes": True, "on": True, "no": False, "off": False}
+_TEXT_OR_LIST = ("start_from", "validate_on")
 
 
 class Request:
-    def __init__(self, parser: Parser, outline: Outline, config: configs.Config) -> None:
-        """Imports the user's file, and adds its Module's flags to `parser`. Exits where help is asked for."""
-        self._parser = parser
-        self._source = config.pop("source", None)
-        self._parts = parts.Parts({})
-        if self._source:
-            self._maker, users_names = sources.load(self._source)
-            self._parts = parts.Parts(users_names)
-            parser.add_signature(self._maker, "module")
-        self._print_help_if_asked(outline)
-        if not self._source:
-            raise ValueError("Name the Module, such as `digits.py:Digits`, or give a --config that has a `source`.")
+    def __init__(self, arguments: list[str], options: dict[str, str], settings: list[str]) -> None:
+        """Reads the line, and imports nothing. `options` are the verb's own flags, each with its help."""
+        self._options, self._settings = options, settings
+        self.words: list[str] = []
+        """Those that are no flag's value: the Module, or a run's directory."""
+        self.flags: Flags = []
+        self.config: configs.Config = {"module": {}}
+        rest = iter(arguments)
+        for word in rest:
+            name, equals, text = word.removeprefix("--").partition("=")
+            if word in ("-h", "--help", "--print_config"):
+                self.flags.append(("help" if word == "-h" else name, "true"))
+            elif not word.startswith("--"):
+                self.words.append(word)
+            elif not equals and (text := next(rest, "--")).startswith("--"):
+                raise ValueError(f"{word} has no value. Each flag takes one value, as in `--progress false`.")
+            else:
+                self.flags.append((name, text))
 
-        if "optimizer" in parser.names:
-            outline.apply_part_flags(config)
-        _ask_again_for_secrets(config, outline)
-        self._described_parts = {part: config.pop(part, None) for part in parts.MEANINGS}
-        if not config["module"]:
-            del config["module"]
-        arguments = [f"--config={configs.as_text(config)}", *(f"{flag}={value}" for flag, value in outline.flags)]
-        if outline.prints_config:
-            arguments.append("--print_config")  # For the verbs that lack it to refuse.
-        self.values = parser.parse_args(arguments)
-        self._given = parser.parse_args(arguments, defaults=False)
-        require_untyped(self._maker, "module", self._given)
+    def read_configs(self, *first: str) -> None:
+        """Merges the files, and then the flags but for those of the Module and of the Trainer's parts."""
+        for path in [*first, *(os.path.expanduser(path) for name, path in self.flags if name == "config")]:
+            more = configs.read(path)
+            if more.get("source"):
+                more["source"] = sources.located(str(more["source"]), path)
+            if directory.was_written_by_its_run(path):  # So it resumes that run, wherever that is now.
+                more["run_dir"] = os.path.dirname(path) or "."
+            self.config |= more | {"module": self.config["module"] | more["module"]}
+        for name, text in self.flags:
+            if name != "config" and _group(name) not in ("module", *parts.MEANINGS):
+                is_text = name in _TEXT or (name in _TEXT_OR_LIST and not text.startswith("["))
+                self.config[name] = (
+                    text if is_text and text != "null" else configs.parse(text, f"The value of --{name}")
+                )
 
-    def _print_help_if_asked(self, outline: Outline) -> None:
-        for part in parts.MEANINGS:
-            for name in outline.take(f"--{part}.help"):
-                self._parts.parser(part, name).print_help()
-                self._parser.exit()
-        if outline.wants_help:
-            self._parser.print_help()
-            self._parser.exit()
+    def has(self, flag: str) -> bool:
+        return any(name == flag for name, _ in self.flags)
+
+    @property
+    def wants_help(self) -> bool:
+        return any(name.rpartition(".")[2] == "help" and _group(name) != "module" for name, _ in self.flags)
+
+    def print_help(self, usage: str, description: str) -> None:
+        maker, users_names = self._source if self.config.get("source") else (None, {})
+        parser = Parser(usage=usage, description=description)
+        for flag, name in self.flags:
+            if flag.endswith(".help") and (part := _group(flag)) in parts.MEANINGS:
+                parser = Parser(usage=f"--{part} {name} [flags]", add_help=False)
+                parser.add_signature(parts.find(part, name, users_names), part)
+                return parser.print_help()
+        for name, meaning in {"config": "Flags in YAML. Those on the line win.", **self._options}.items():
+            form: Any = {"action": "store_true"} if name == "print_config" else {"metavar": "X"}
+            parser.add_argument(f"--{name}", help=meaning, **form)
+        meanings = {each.arg_name: each.description for each in docstring_parser.parse_from_object(Settings).params}
+        group = parser.add_argument_group("The Trainer")
+        for name in self._settings:
+            default = None if name in parts.MEANINGS else _FIELDS[name].default
+            group.add_argument(f"--{name}", metavar="X", default=default, help=(meanings | parts.MEANINGS).get(name))
+        if maker:
+            parser.add_signature(maker, "module")
+        return parser.print_help()
 
     def make_module(self) -> Module:
-        module = self._parser.instantiate(self.values).module
+        module = self._module_call()
         if not isinstance(module, Module):
-            raise TypeError(f"{self._source} must return a trainer.Module; it returned {module!r}.")
+            raise TypeError(f"{self.config['source']} must return a trainer.Module; it returned {module!r}.")
         return module
 
-    def make_trainer(self, *last_callbacks: Callback, **more: Any) -> Trainer:
-        settings = {name: self.values[name] for name in PLAIN_SETTINGS if name in self.values}
-        for part, described in self._described_parts.items():
-            if described is not None:
-                settings[part] = self._parts.make(part, described)
-        trainer = Trainer(**settings | more)
-        trainer.callbacks = [*trainer.callbacks, *last_callbacks]
-        return trainer
+    def make_trainer(self) -> tuple[Trainer, configs.Config]:
+        """With its config, which has the defaults too, so that it gives the same run after the code's have changed."""
+        self._refuse_unknown([*self.config, *(_group(name) for name, _ in self.flags)])
+        made = {}
+        written = {"source": self.config.get("source"), "module": self._module_call.as_config(with_defaults=True)}
+        for name in self._settings:
+            value = self.config.get(name)
+            if name in parts.MEANINGS:
+                made[name], written[name] = parts.make(name, value, self._flags_of(name), self._source[1])
+            elif name in self.config:
+                made[name] = written[name] = (
+                    _SWITCH.get(str(value).lower(), value) if _FIELDS[name].type is bool else value
+                )
+            else:
+                written[name] = _FIELDS[name].default
+        given = {name: value for name, value in made.items() if value is not None or name not in parts.MEANINGS}
+        return Trainer(**given), written
 
-    def as_config(self) -> configs.Config:
-        """With the defaults, so that it gives the same run after the code's defaults have changed."""
-        values = self.values.clone()
-        for key, value in self.values.items():
-            if key not in self._given and not _can_be_written(key, value):
-                del values[key]
-        plain = json.loads(self._parser.dump(values, format="json", skip_unset=False, skip_validation=True))
-        first = {"source": self._source, "module": plain.pop("module", {}), **self._described_parts}
-        return first | {name: plain[name] for name in PLAIN_SETTINGS if name in plain}
+    @functools.cached_property
+    def _source(self) -> tuple[Callable[..., Module], dict[str, Any]]:
+        if not self.config.get("source"):
+            raise ValueError("Name the Module, such as `digits.py:Digits`, or give a --config that has a `source`.")
+        return sources.load(self.config["source"])
+
+    @functools.cached_property
+    def _module_call(self) -> Call:
+        return Call(self._source[0], "module", self.config["module"], self._flags_of("module"))
+
+    def _flags_of(self, group: str) -> Flags:
+        return [(name, text) for name, text in self.flags if _group(name) == group]
+
+    def _refuse_unknown(self, names: Iterable[str]) -> None:
+        known = ["config", "source", "module", *self._options, *self._settings]
+        for name in names:
+            if name not in known:
+                is_the_modules = name in inspect.signature(self._source[0]).parameters
+                hint = (
+                    f"Did you mean 'module.{name}'?"
+                    if is_the_modules
+                    else migration_hints.hint_for_argument(name, known)
+                )
+                raise ValueError(f"There is no setting {name!r}. {hint}")
 
 
-def _can_be_written(key: str, default: Any) -> bool:
-    """A default that is an object or a secret is left to the code."""
-    try:
-        plain = hyperparameters.as_json(default)
-    except hyperparameters.NotPlain:
-        return False
-    return masked(plain, key) == plain
-
-
-def _ask_again_for_secrets(config: configs.Config, outline: Outline) -> None:
-    given = {flag.removeprefix("--").replace(".init_args", "") for flag, _ in outline.flags}
-    missing = [f"--{name}" for name in configs.take_masked(config) if name not in given]
-    if missing:
-        raise ValueError(
-            f"The config has a mask in place of a secret. Give {' and '.join(missing)} again, "
-            "or fill the secret into a copy of the config."
-        )
+def _group(flag: str) -> str:
+    return flag.partition(".")[0].removesuffix("+")

@@ -1,10 +1,12 @@
 """Finds the user's Module from words such as `digits.py:Digits` or `project.models:Digits`."""
 
+import contextlib
 import importlib
 import inspect
 import os
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from importlib.machinery import PathFinder
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -39,6 +41,28 @@ def load(source: str) -> tuple[Callable[..., Module], dict[str, Any]]:
     if not _is_module_class(found) and not inspect.isfunction(found):
         raise TypeError(f"{source} is not a subclass of Module, or a function that returns one. {_hint(name, classes)}")
     return found, vars(python)
+
+
+@contextlib.contextmanager
+def importing_nothing_from(run_dir: str) -> Iterator[None]:
+    """A run may come from elsewhere, so to read it is not to run the code that lies in it."""
+    folder = Path(run_dir).resolve()
+
+    class Finder:
+        @staticmethod
+        def find_spec(name: str, path: Any = None, target: Any = None) -> None:
+            spec = PathFinder.find_spec(name, path)
+            file = Path(spec.origin).resolve() if spec and spec.origin else None
+            if file and file.is_relative_to(folder) and not file.is_relative_to(Path(sys.prefix).resolve()):
+                raise PermissionError(
+                    f"{file} is code in the run's own directory. If you trust it, name the Module with --source."
+                )
+
+    sys.meta_path.insert(0, Finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(Finder)
 
 
 def _is_module_class(value: Any) -> bool:

@@ -1,17 +1,21 @@
-"""`tf-trainer runs`: a row for each run, with the settings in which the runs differ and their last results."""
+"""`tf-trainer runs`: a row for each run, with the settings in which the runs differ and their last and best results."""
 
+import collections
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
+
+from tqdm import tqdm
 
 from trainer.backend import files
 from trainer.checkpoints import directory
 from trainer.history import History, split_and_tag
+from trainer.logs.flat import flatten
 from trainer.messages import suggest, warn
 
 Row = dict[str, Any]
-_UNINTERESTING = ("run_dir", "progress", "run.compile")
+_UNINTERESTING = ("run_dir", "progress", "run.compile", "changes")
 
 
 def is_run(path: str) -> bool:
@@ -19,10 +23,10 @@ def is_run(path: str) -> bool:
 
 
 def of_runs(folders: list[str], sort: str | None = None) -> str:
-    paths = [path for folder in folders for path in _runs_in(os.path.expanduser(folder))]
+    paths = list(_runs_in(map(os.path.expanduser, folders)))
     if not paths:
         raise FileNotFoundError(f"There is no run in {' or '.join(folders)}. Give a run_dir, or a folder of them.")
-    histories = [_load(path) for path in dict.fromkeys(paths)]
+    histories = [_load(path) for path in paths]
     settings = [_settings(history) for history in histories]
     results = [_results(history) for history in histories]
     columns = ["run", *_differing(settings), *_names(results)]
@@ -34,15 +38,21 @@ def of_runs(folders: list[str], sort: str | None = None) -> str:
     return _aligned([columns, *([_cell(row, column) for column in columns] for row in rows)])
 
 
-def _runs_in(folder: str) -> Iterator[str]:
-    if files.is_local(folder) and not os.path.isdir(folder):
-        return
-    if is_run(folder):
-        yield folder.rstrip("/")
-        return
-    for name in files.entries(folder):
-        if not name.startswith("."):
-            yield from _runs_in(os.path.join(folder, name))
+def _runs_in(folders: Iterable[str]) -> Iterator[str]:
+    """Each once. Links are followed last, so that a run has its own name and not `latest`."""
+    waiting, seen = collections.deque(folders), set()
+    while waiting:
+        folder = waiting.popleft()
+        place = os.path.realpath(folder)
+        if place in seen or (files.is_local(folder) and not os.path.isdir(folder)):
+            continue
+        seen.add(place)
+        if is_run(folder):
+            yield folder.rstrip("/")
+            continue
+        paths = [os.path.join(folder, name) for name in files.entries(folder) if not name.startswith(".")]
+        waiting.extendleft(reversed([path for path in paths if not os.path.islink(path)]))
+        waiting.extend(filter(os.path.islink, paths))
 
 
 def _load(path: str) -> History:
@@ -55,32 +65,28 @@ def _load(path: str) -> History:
 
 def _settings(history: History) -> Row:
     groups = dict(history.settings)
-    flat = _flat(groups.pop("trainer", {}) | groups)
+    flat = flatten(groups.pop("trainer", {}) | groups)
     if isinstance(flat.get("optimizer"), str):  # `optimizer.name` says it too.
         del flat["optimizer"]
     return {name: value for name, value in flat.items() if name not in _UNINTERESTING}
 
 
-def _flat(values: Row, prefix: str = "") -> Row:
-    flat: Row = {}
-    for name, value in values.items():
-        if isinstance(value, dict):
-            flat |= _flat(value, f"{prefix}{name}.")
-        else:
-            flat[f"{prefix}{name}"] = value
-    return flat
-
-
 def _results(history: History) -> Row:
-    """Of the last row that was saved: the loss, and all that validation gave."""
+    """The last row that was saved, with the loss and all that validation gave; and the row of the lowest loss."""
     if not history.steps:
         return {}
     splits = history.settings.get("trainer", {}).get("validate_on", ["val"])
-    last = {name: column[-1] for name, column in history.history.items() if not name.startswith("learning_rate")}
-    validation = {name: value for name, value in last.items() if split_and_tag(name, splits)[0] != "train"}
-    if validation:
-        last = {name: value for name, value in last.items() if name == "loss"} | validation
-    return {"step": history.steps[-1]} | last
+    columns = {name: column for name, column in history.history.items() if not name.startswith("learning_rate")}
+    validation = {name: column for name, column in columns.items() if split_and_tag(name, splits)[0] != "train"}
+    shown = {name: column for name, column in columns.items() if name == "loss" or not validation} | validation
+    row: Row = {"time": history.timing.get("total"), "step": history.steps[-1]}
+    row |= {name: column[-1] for name, column in shown.items()}
+    judge = next((columns[name] for name in [*(f"{split}_loss" for split in splits), "loss"] if name in columns), None)
+    if judge:
+        best = min(range(len(judge)), key=lambda index: _rank(judge[index]))
+        row["best_step"] = history.steps[best]
+        row |= {f"best_{name}": column[best] for name, column in (validation or shown).items()}
+    return row
 
 
 def _names(rows: list[Row]) -> list[str]:
@@ -108,11 +114,13 @@ def _cell(row: Row, column: str) -> str:
     value = row.get(column)
     if value is None or value == []:
         return "-"
+    if column == "time":
+        return tqdm.format_interval(value)
     if isinstance(value, float):
         return f"{value:.5g}"
     if isinstance(value, list):
-        return ",".join(map(str, value))
-    return " ".join(str(value).split())
+        value = ",".join(map(str, value))
+    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in " ".join(str(value).split()))
 
 
 def _aligned(lines: list[list[str]]) -> str:

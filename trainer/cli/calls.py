@@ -1,0 +1,151 @@
+"""A call of a class or a function, whose arguments jsonargparse checks and converts by the signature."""
+
+import argparse
+import contextlib
+import inspect
+import json
+import re
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NoReturn
+
+import jsonargparse
+
+from trainer import intervals
+from trainer.cli import configs
+from trainer.logs.flat import flatten
+from trainer.masking import holds_mask, masked, masked_text, secrets_in
+from trainer.messages import suggest
+from trainer.model import hyperparameters
+
+Flags = list[tuple[str, str]]
+"""Each name, without its dashes, and its value."""
+_UNKNOWN_NAME = re.compile(r"(?:[Oo]ption '|unrecognized arguments: --)([\w.-]+)")
+_NOISE = re.compile(r"\s*(Does not validate|Subtypes:|Errors:|Given value type:|- Expected a <class 'NoneType'>)")
+
+jsonargparse.typing.register_type(intervals.Interval, deserializer=intervals.parse)
+jsonargparse.set_loader("tf-trainer", configs.parse_flag, (ValueError,))
+
+
+class _Result:
+    """Stands for what a function returns, which need not be annotated."""
+
+
+class _Help(jsonargparse.DefaultHelpFormatter):
+    def _get_help_string(self, action: argparse.Action) -> str:
+        """Leaves out the types, which are long."""
+        text = action.help or ""
+        if action.default in (None, argparse.SUPPRESS) or action.nargs == 0:
+            return text
+        default = getattr(action.default, "name", action.default)  # Of an enum.
+        return f"{text} (default: {str(masked(default, action.dest)).replace('%', '%%')})"
+
+
+class Parser(jsonargparse.ArgumentParser):
+    """Has short help, and raises ValueError for a mistake."""
+
+    def __init__(self, *positional: Any, **options: Any) -> None:
+        ours = {"formatter_class": _Help, "allow_abbrev": False, "print_config": None, "parser_mode": "tf-trainer"}
+        options |= ours
+        super().__init__(*positional, **options)
+
+    def add_signature(self, function: Callable, key: str) -> list[str]:
+        """Adds a flag under `key` for each parameter, and gives their names."""
+        kind = function if isinstance(function, type) else jsonargparse.class_from_function(function, _Result)
+        parameters = inspect.signature(function).parameters.values()
+        arrays = {each.name for each in parameters if hasattr(each.default, "__array__")}  # They cannot be compared.
+        return self.add_class_arguments(kind, key, fail_untyped=False, skip=set(arrays))
+
+    def error(self, message: str, ex: Exception | None = None) -> NoReturn:
+        raise ValueError(message)
+
+
+class Call:
+    def __init__(self, function: Callable, key: str, arguments: configs.Config, flags: Flags) -> None:
+        """The flags win over the arguments from a config. Their names begin with `key`."""
+        self._key, self._parser = key, Parser()
+        self._names = self._parser.add_signature(function, key)
+        self._parser.add_argument("--config", action="config")
+        _ask_again(_take_masked(arguments, f"{key}."), flags)
+        given = [{key: arguments}, *({name.rstrip("+"): _as_mapping(text)} for name, text in flags)]
+        self._given = [name.replace(".init_args", "") for each in given for name in flatten(each)]
+
+        for name, parameter in inspect.signature(function).parameters.items():
+            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            is_group = any(each.startswith(f"{key}.{name}.") for each in self._names)
+            if is_named and parameter.default is parameter.empty and not is_group and not self._has(f"{key}.{name}"):
+                raise ValueError(f"{function.__name__} needs a value for {name!r}. Give --{key}.{name}.")
+        words = [f"--config={configs.as_text({key: arguments})}"] if arguments else []
+        words += [f"--{name}={text}" for name, text in flags]
+        with self._explaining(given):
+            self._values = self._parser.parse_args(words)
+        for name, text in (pair for each in given for pair in flatten(each).items()):
+            if str(text).startswith("#") and self._values.get(name, "") is None:
+                raise ValueError(f"{name} would be read as a comment. Give that parameter the type `str | None`.")
+
+    def __call__(self) -> Any:
+        return self._parser.instantiate(self._values)[self._key]
+
+    def as_config(self, with_defaults: bool) -> configs.Config:
+        """A default that is an object or a secret is always left to the code."""
+        values = self._values.clone()
+        for name, value in self._values.items():
+            if not self._has(name) and not (with_defaults and _can_be_written(name, value)):
+                del values[name]
+        text = self._parser.dump(values, format="json", skip_unset=False, skip_validation=True)
+        return json.loads(text).get(self._key, {})
+
+    def _has(self, name: str) -> bool:
+        """Whether it was given, whole or in part. To name a class is not to give its arguments."""
+        its_class = name.rpartition(".init_args")[0].replace(".init_args", "")
+        name = name.replace(".init_args", "")
+        within = (each for each in self._given if len(each) > len(its_class))
+        return any(f"{name}.".startswith(f"{each}.") or each.startswith(f"{name}.") for each in within)
+
+    @contextlib.contextmanager
+    def _explaining(self, given: Any) -> Iterator[None]:
+        try:
+            yield
+        except ValueError as error:
+            message = masked_text(str(error), set(secrets_in(given)))
+            if (unknown := _UNKNOWN_NAME.search(message)) and "\n" not in message:
+                in_group = re.match(r"Group '([\w.]+)'", message)
+                name = f"{in_group[1]}.{unknown[1]}" if in_group else unknown[1]
+                group, _, last = name.rpartition(".")
+                siblings = [each.removeprefix(f"{group}.") for each in self._names if each.startswith(f"{group}.")]
+                message = f"There is no setting {name!r}. {suggest(last, siblings) if siblings else 'See --help.'}"
+            message = " ".join(line.strip(" -") for line in message.splitlines() if not _NOISE.match(line))
+            message = re.sub(r"<class '([\w.]+)'>", r"\1", message)
+            raise ValueError(message.replace("Parser key ", "").replace("Expected a ", "Expected ")) from None
+
+
+def _as_mapping(text: str) -> Any:
+    with contextlib.suppress(ValueError):
+        return configs.parse_flag(text) if text.startswith("{") else text
+    return text
+
+
+def _can_be_written(name: str, default: Any) -> bool:
+    with contextlib.suppress(hyperparameters.NotPlain):
+        plain = hyperparameters.as_json(default)
+        return masked(plain, name.rpartition(".")[2]) == plain
+    return False
+
+
+def _take_masked(config: configs.Config, prefix: str) -> Iterator[str]:
+    """Removes each value that has a mask in place of a secret, and gives its name as a flag has it."""
+    for key, value in list(config.items()):
+        if holds_mask(value, str(key)) and not isinstance(value, dict):
+            del config[key]
+            yield f"{prefix}{key}"
+        elif isinstance(value, dict):
+            yield from _take_masked(value, prefix if key == "init_args" else f"{prefix}{key}.")
+
+
+def _ask_again(names: Iterator[str], flags: Sequence[tuple[str, str]]) -> None:
+    given = [f"{name.replace('.init_args', '')}." for name, _ in flags]
+    missing = [f"--{name}" for name in names if not f"{name}.".startswith(tuple(given))]
+    if missing:
+        raise ValueError(
+            f"The config has a mask in place of a secret. Give {' and '.join(missing)} again, "
+            "or fill the secret into a copy of the config."
+        )
