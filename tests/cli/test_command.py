@@ -213,9 +213,10 @@ def test_a_number_is_one_also_for_a_setting_that_takes_text(asked):
     assert (trainer.devices, trainer.log_every, trainer.validate_every, trainer.checkpoint_every) == (2, 3, 4, 5)
 
 
-def test_a_rate_in_quotes_is_a_rate(asked):
-    Path("a.yaml").write_text('schedule: "1e-3"')
-    assert asked("@:Target --config a.yaml")[0].schedule == 0.001
+def test_a_number_in_quotes_is_a_number_but_for_a_path(asked):
+    Path("a.yaml").write_text('{schedule: "1e-3", max_epochs: "20", run_dir: "010"}')
+    trainer, _ = asked("@:Target --config a.yaml")
+    assert (trainer.schedule, trainer.max_epochs, trainer.run_dir) == (0.001, 20, "010")
 
 
 def test_a_configs_source_is_found_from_another_folder(asked):
@@ -253,6 +254,7 @@ def test_a_configs_source_is_found_from_another_folder(asked):
         ("fit @:Target --devices 0 1", "Each flag takes one value"),
         ("fit @:Target --max_epochs.x 1", "no setting 'max_epochs.x'"),
         ("fit @:Holder --module.value '#f00'", "would be read as a comment"),
+        ("fit @:Everything --module.size 1 --module.hub.retrys 1", "Did you mean 'retries'"),
         ("export nowhere", "export RUN_DIR PATH"),
         ("fit @:Target --config nowhere.yaml", "no config file nowhere.yaml"),
         ("evaluate", "Name the run's directory"),
@@ -329,6 +331,10 @@ def test_a_flag_that_only_looks_like_yaml_is_text(asked, text):
 def test_an_argument_that_is_an_object_comes_back_with_its_default_secret_left_to_the_code(asked, run):
     Path("a.yaml").write_text(run("fit @:Holder --module.store cli_project.Store --module.store.size 3 --print_config"))
     assert vars(asked("--config a.yaml")[1].store) == {"size": 3, "api_key": "from the code"}
+
+
+def test_an_empty_dict_is_a_value(asked):
+    assert asked("@:Everything --module.size {}")[1].given["size"] == {}
 
 
 def test_a_switch_takes_the_words_of_old_yaml_and_typed_text_stays_text(asked):
@@ -441,8 +447,10 @@ def test_a_branch_and_keras_callbacks_are_flags_and_come_back_from_the_config(as
             2,
             True,
         )
-        kinds = [callbacks.EarlyStopping, keras.callbacks.EarlyStopping, keras.callbacks.ModelCheckpoint]
-        assert [type(each) for each in trainer.callbacks[:3]] == kinds and trainer.callbacks[2].filepath == "a.keras"
+        ours, adapter, _ = trainer.callbacks
+        theirs, saving = adapter.callbacks
+        assert (type(ours), type(theirs)) == (callbacks.EarlyStopping, keras.callbacks.EarlyStopping)
+        assert saving.filepath == "a.keras"
 
 
 def test_a_config_that_the_last_release_stored_gives_the_same_trainer(asked):

@@ -53,7 +53,8 @@ class Parser(jsonargparse.ArgumentParser):
         kind = function if isinstance(function, type) else jsonargparse.class_from_function(function, _Result)
         parameters = inspect.signature(function).parameters.values()
         arrays = {each.name for each in parameters if hasattr(each.default, "__array__")}  # They cannot be compared.
-        return self.add_class_arguments(kind, key, fail_untyped=False, skip=set(arrays))
+        self.add_class_arguments(kind, key, fail_untyped=False, skip=set(arrays))
+        return [name for name in self.get_defaults().keys() if name.startswith(f"{key}.")]  # noqa: SIM118
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
         raise ValueError(message)
@@ -66,8 +67,10 @@ class Call:
         self._names = self._parser.add_signature(function, key)
         self._parser.add_argument("--config", action="config")
         _ask_again(_take_masked(arguments, f"{key}."), flags)
-        given = [{key: arguments}, *({name.rstrip("+"): _as_mapping(text)} for name, text in flags)]
-        self._given = [name.replace(".init_args", "") for each in given for name in flatten(each)]
+        nested = [{f"{key}.{name}": value} for name, value in arguments.items()]
+        nested += [{name.rstrip("+"): _as_mapping(text)} for name, text in flags]
+        given = {name: value for each in nested for name, value in (flatten(each) or each).items()}
+        self._given = [name.replace(".init_args", "") for name in given]
 
         for name, parameter in inspect.signature(function).parameters.items():
             is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
@@ -76,9 +79,9 @@ class Call:
                 raise ValueError(f"{function.__name__} needs a value for {name!r}. Give --{key}.{name}.")
         words = [f"--config={configs.as_text({key: arguments})}"] if arguments else []
         words += [f"--{name}={text}" for name, text in flags]
-        with self._explaining(given):
+        with self._explaining(nested):
             self._values = self._parser.parse_args(words)
-        for name, text in (pair for each in given for pair in flatten(each).items()):
+        for name, text in given.items():
             if str(text).startswith("#") and self._values.get(name, "") is None:
                 raise ValueError(f"{name} would be read as a comment. Give that parameter the type `str | None`.")
 

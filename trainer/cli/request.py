@@ -55,10 +55,10 @@ class Request:
             self.config |= more | {"module": self.config["module"] | more["module"]}
         for name, text in self.flags:
             if name != "config" and _group(name) not in ("module", *parts.MEANINGS):
-                is_text = name in _TEXT or (name in _TEXT_OR_LIST and not text.startswith("["))
-                self.config[name] = (
-                    text if is_text and text != "null" else configs.parse(text, f"The value of --{name}")
-                )
+                self.config[name] = None if text == "null" else text
+        for name, value in self.config.items():
+            if isinstance(value, str):
+                self.config[name] = _setting(name, value)
 
     def has(self, flag: str) -> bool:
         return any(name == flag for name, _ in self.flags)
@@ -103,9 +103,7 @@ class Request:
             if name in parts.MEANINGS:
                 made[name], written[name] = parts.make(name, value, self._flags_of(name), self._source[1])
             elif name in self.config:
-                made[name] = written[name] = (
-                    _SWITCH.get(str(value).lower(), value) if _FIELDS[name].type is bool else value
-                )
+                made[name] = written[name] = value
             else:
                 written[name] = _FIELDS[name].default
         given = {name: value for name, value in made.items() if value is not None or name not in parts.MEANINGS}
@@ -135,6 +133,15 @@ class Request:
                     else migration_hints.hint_for_argument(name, known)
                 )
                 raise ValueError(f"There is no setting {name!r}. {hint}")
+
+
+def _setting(name: str, text: str) -> Any:
+    """The value of a flag, or one that a config has in quotes."""
+    if name in (*_TEXT, *parts.MEANINGS) or (name in _TEXT_OR_LIST and not text.startswith("[")):
+        return text
+    if name in _FIELDS and _FIELDS[name].type is bool and text.lower() in _SWITCH:
+        return _SWITCH[text.lower()]
+    return configs.parse(text, f"The value of {name}")
 
 
 def _group(flag: str) -> str:
