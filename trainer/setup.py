@@ -42,7 +42,6 @@ class Setup(contextlib.ExitStack):
         self.settings, self._module, self._hardware, self.seed = settings, module, hardware, seed
         self._checkpoint, self._trains, self._waiting = checkpoint, trains, waiting
         self._opened: list[Stream] = []
-        self.first_rows: drawn_rows.Digests = []
         self._seeded = contextlib.ExitStack()
         self._loader: Loader | None = None  # While a checkpoint is loaded in part, and may yet turn out not to fit.
 
@@ -56,10 +55,7 @@ class Setup(contextlib.ExitStack):
             with seeds.lock:
                 self._build()
             stack.callback(self._take_back_what_was_loaded)
-            resumes = self._checkpoint is not None
             self._load()
-            if self._trains:
-                self.built.traits.begin_run(resumes=resumes)
             self.push(stack.pop_all())
         return self
 
@@ -102,8 +98,12 @@ class Setup(contextlib.ExitStack):
             with seeds.for_data(self.seed):  # Format 1 kept no input shapes.
                 self._module.data("train")
             self._loader.load_what_fits()
-        self.first_rows = self._checkpoint.saved.first_rows
+        self.built.past.first_rows = self._checkpoint.saved.first_rows
         self._checkpoint = None  # It holds a copy of every variable.
+
+    @property
+    def first_rows(self) -> drawn_rows.Digests:
+        return self.built.past.first_rows
 
     def finish_resuming(self, variables: dict[str, Any]) -> None:
         """For `fit`, which has made the optimizers' variables too."""
@@ -142,11 +142,11 @@ class Setup(contextlib.ExitStack):
         if stream is None or not drew:
             return stream
         if split == "train":
-            self.first_rows = drawn_rows.digests(stream.first_rows())
-        elif repeated := drawn_rows.repeated(self.first_rows, stream.first_rows()):
+            self.built.past.first_rows = drawn_rows.digests(stream.first_rows())
+        elif repeated := drawn_rows.repeated(self.built.past.first_rows, stream.first_rows()):
             own, _ = self._split(split, seeds.derived(self.seed, zlib.crc32(split.encode())), training, limit)
             # What is alike under any seed, such as a column of times, was not drawn.
-            if own is not None and repeated - drawn_rows.repeated(self.first_rows, own.first_rows()):
+            if own is not None and repeated - drawn_rows.repeated(self.built.past.first_rows, own.first_rows()):
                 return own
         return stream
 

@@ -8,9 +8,10 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Ids, Net, fit, regression, trainer
+from helpers import Ids, Net, crash, fit, regression, trainer, weights
 from pytest import approx
 
+from callbacks import Lambda
 from trainer.backend import seeds
 
 DRAWS = {
@@ -91,3 +92,29 @@ def test_data_may_call_the_trainer_on_python_input():
         return trainer().predict(teacher, batches)[:, 0]
 
     assert fit(Ids(labelled)).history["id"] == approx([teacher.model(x).numpy().mean()], abs=1e-6)
+
+
+def test_hooks_draw_the_same_after_a_resume():
+    def drawing(drawn):
+        def hook(run):
+            drawn[run.step] = [float(draw(1)[0]) for draw in DRAWS.values()]
+
+        return {"callbacks": [Lambda(on_step=hook, every=1)], "max_steps": 4}
+
+    fit(Ids([1]), **drawing(expected := {}))
+    crash(Ids([1]), 3, run_dir="run", checkpoint_every=2, **drawing({}))
+    fit(Ids([1]), run_dir="run", **drawing(resumed := {}))
+    assert resumed == {step: expected[step] for step in (3, 4)}
+    assert len(np.unique(list(expected.values()))) == 16
+
+
+def test_a_seed_at_the_top_of_a_script_fixes_each_run_in_it():
+    def script():
+        keras.utils.set_random_seed(7)
+        for module in (modules := [Net(), Net()]):
+            fit(module, seed=None)
+        return [weights(module).tolist() for module in modules]
+
+    with seeds.left_as_found():
+        first, second = script()
+        assert script() == [first, second] and first != second
