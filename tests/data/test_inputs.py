@@ -149,10 +149,10 @@ def test_arrays_that_stream_from_the_host_give_the_same_bits(mode, monkeypatch):
     [
         ((X, Y[:4]), r"different lengths: data\('train'\)\[0\] has 5, data\('train'\)\[1\] has 4"),
         ((X[:0], Y[:0]), "is empty"),
-        (Dataset.range(0).batch(1), "is empty"),
+        (Dataset.from_tensor_slices((X[:0], Y[:0])).batch(1), "is empty"),
         (None, r"data\('train'\) returned None"),
         ((X, None), r"\[1\] is None"),
-        (iter([X]), "from_generator"),
+        ("train.csv", "is a str, which is not an array"),
         ((np.where(X == 7, np.nan, X), Y), r"\[0\] has NaN or a missing value at row 3, column 1"),
         ((FRAME.assign(b=[1, None, 3, 4, 5]), Y), r"'b'\) has NaN or a missing value at row 1"),
         ((FRAME.assign(b=list("abcde")), Y), r"text columns \['b'\].*dict\(frame\)"),
@@ -160,7 +160,6 @@ def test_arrays_that_stream_from_the_host_give_the_same_bits(mode, monkeypatch):
         (([[1.0], [1.0, 2.0]], [1, 2]), "differ in shape"),
         ((["a", None], [1, 2]), "NoneType, str"),
         ((np.ma.masked_equal(X, 7), Y), "masked array"),
-        ((tf.ragged.constant([[1], [1, 2]]), [1, 2]), "RaggedTensor.*from_tensor_slices"),
         ([Y, Y], "rows or separate inputs"),
         (Dataset.from_tensor_slices((X, Y)), "never batched"),
         (Dataset.from_tensor_slices((X, Y[:, 0])), "never batched"),
@@ -254,4 +253,4 @@ def test_loading_ahead_does_not_change_the_seeds_of_layers_that_are_built_late()
 
     loaded, plain = Net(Slices(pairs())), Net((X, Y))
     loaded.build = plain.build = Late
-    assert_same_run(loaded, fit(loaded), plain, fit(plain, batch_size=2, shuffle=False), 1e-6)
+    assert_same_run(loaded, fit(loaded, shuffle=False), plain, fit(plain, batch_size=2, shuffle=False), 1e-6)

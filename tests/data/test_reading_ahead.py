@@ -143,7 +143,7 @@ def test_a_buffer_may_be_filled_again(opened, kind):
         ),
         "numpy_function": Dataset.range(4).map(lambda i: tf.numpy_function(batches.__getitem__, [i], tf.int64)),
     }[kind]
-    assert read(opened(lambda: data), 4) == [[0], [1], [2], [3, "end"]]
+    assert read(opened(lambda: data, shuffle=False), 4) == [[0], [1], [2], [3, "end"]]
 
 
 def test_a_cache_file_survives_a_kill_and_may_be_shared(opened):

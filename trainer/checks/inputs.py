@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from trainer.backend.workers import Team
-from trainer.data import Examples, Page, Stream
+from trainer.data import Page, Stream
 from trainer.messages import warn
 
 
@@ -32,15 +32,15 @@ def _are_names(labels: list[str]) -> bool:
 
 
 def check_batch_size(batch_size: int | None, streams: Sequence[Stream]) -> None:
-    if batch_size and not any(isinstance(stream, Examples) for stream in streams):
+    if batch_size and not any(stream.uses_batch_size for stream in streams):
         warn("batch_size has no effect, as a dataset brings its own batches. Leave it out, or return arrays.")
 
 
 def check_agreement(stream: Stream, page: Page, team: Team) -> None:
-    """Before each page. Each worker cuts its rows from the global batch, so all must have read the same ones."""
-    if team.strategy is None:
+    """Before each page. Unless the data is `Sharded`, all the workers must be at the same global batches."""
+    if team.strategy is None or stream.state_is_local:
         return
-    marks = team.gather([page.count, page.ends_pass, stream.mark()])
+    marks = team.gather([page.count, page.ends_pass, stream.mark()], "the check of a page")
     counts = {(count, ends_pass) for count, ends_pass, _ in marks}
     checksums = {checksum for _, _, checksum in marks}
     if len(counts) > 1 or (None not in checksums and len(checksums) > 1):

@@ -1,7 +1,7 @@
-"""Examples as users hold them (NumPy, tensors, lists, pandas), as NumPy arrays of one length."""
+"""Examples as users hold them (NumPy, tensors, lists, pandas, Arrow, polars), as NumPy arrays of one length."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import keras
@@ -17,6 +17,18 @@ class Rules:
     float64: bool = False
     """Whether float64 stays float64, and does not become Keras's floatx."""
 
+    def dtype(self, given: np.dtype) -> np.dtype:
+        dtype = given.newbyteorder("=")
+        if dtype.kind == "f" and dtype.itemsize > 4:
+            return np.dtype("float64" if self.float64 else keras.config.floatx())
+        return dtype
+
+    def first_nan(self, values: np.ndarray) -> np.ndarray | None:
+        """Its index, if there is one and none is allowed."""
+        if not self.allow_nan and values.dtype.kind == "f" and values.size and np.isnan(values.min()):
+            return np.argwhere(np.isnan(values))[0]
+        return None
+
 
 @dataclasses.dataclass(frozen=True, eq=False)  # Not attrs, whose classes tf.nest takes apart.
 class Column:
@@ -28,38 +40,44 @@ class Column:
     labels: list[str]
     """Those of its columns, if it was a DataFrame."""
 
+    def __len__(self) -> int:
+        return len(self.array)
+
     @property
     def dtype(self) -> np.dtype:
-        dtype = self.array.dtype.newbyteorder("=")
-        if dtype.kind == "f" and dtype.itemsize > 4:
-            return np.dtype("float64" if self.rules.float64 else keras.config.floatx())
-        return dtype
+        return self.rules.dtype(self.array.dtype)
 
     def read(self, rows: np.ndarray | None = None) -> np.ndarray:
         values = np.asarray(self.array if rows is None else self.array[rows], self.dtype, order="C")
-        if not self.rules.allow_nan and values.dtype.kind == "f" and values.size and np.isnan(values.min()):
-            row, *rest = np.argwhere(np.isnan(values))[0]
+        if (found := self.rules.first_nan(values)) is not None:
+            row, *rest = found
             column = f", column {rest[0]}" if values.ndim == 2 else ""
-            raise _missing(self.name, f"row {row if rows is None else rows[row]}{column}")
+            raise missing(self.name, f"row {row if rows is None else rows[row]}{column}")
         return values
 
 
-def convert(data: Any, name: str, rules: Rules) -> Any:
-    """The same tuples and dicts, with a `Column` for each array."""
-    known = {len(leaf) for leaf in leaves(data) if _is_dense(leaf) and not _is_list_of_arrays(leaf)}
-    return _convert(data, name, known, rules)
+Other = Callable[[Any, str], Any]
+"""(a value, its name) -> what stands for it in the result. None leaves it to become a `Column`."""
 
 
-def columns(data: Any, name: str, rules: Rules) -> Any:
-    """As `convert`, for arrays that must all have one row per example."""
-    result = convert(data, name, rules)
-    lengths = {column.name: len(column.array) for column in tf.nest.flatten(result)}
-    if len(set(lengths.values())) > 1:
-        listed = ", ".join(f"{key} has {length}" for key, length in lengths.items())
-        raise ValueError(f"The arrays have different lengths: {listed}. Each needs one row per example.")
-    if not any(lengths.values()):
-        raise ValueError(f"{name} is empty. Return at least one example, or None where there is no such split.")
-    return result
+def convert(data: Any, name: str, rules: Rules, other: Other) -> Any:
+    """The same tuples and dicts, with a `Column` for each dense array."""
+    known = {len(leaf) for leaf in leaves(data) if is_dense(leaf) and not _is_list_of_arrays(leaf)}
+
+    def one(data: Any, name: str) -> Any:
+        if isinstance(data, Mapping):
+            return {key: one(value, f"{name}[{key!r}]") for key, value in data.items()}
+        if isinstance(data, tuple) or (_is_list_of_arrays(data) and not _holds_rows(data, name, known)):
+            return like_tuple(data, [one(value, f"{name}[{i}]") for i, value in enumerate(data)])
+        if (found := other(data, name)) is not None:
+            return found
+        return Column(name, to_array(data, name, rules.allow_nan), rules, list(map(str, _frame_columns(data) or ())))
+
+    return one(data, name)
+
+
+def like_tuple(original: Any, members: list[Any]) -> tuple:
+    return type(original)(*members) if hasattr(original, "_fields") else tuple(members)
 
 
 def leaves(data: Any) -> Iterator[Any]:
@@ -70,25 +88,17 @@ def leaves(data: Any) -> Iterator[Any]:
         yield data
 
 
-def _is_dense(value: Any) -> bool:
-    """Whether it is a list, or an array with rows."""
-    is_array = hasattr(value, "__array__") and hasattr(value, "__len__") and len(getattr(value, "shape", ())) > 0
-    return is_array or isinstance(value, list | range)
+def is_dense(value: Any) -> bool:
+    """Whether it is a list, or an array with rows. Arrow's have no shape."""
+    if isinstance(value, list | range):
+        return True
+    if isinstance(value, tf.RaggedTensor) or not (hasattr(value, "__array__") and hasattr(value, "__len__")):
+        return False
+    return len(getattr(value, "shape", [None])) > 0
 
 
 def _is_list_of_arrays(value: Any) -> bool:
     return isinstance(value, list) and 0 < len(value) <= _FEW and all(getattr(v, "ndim", 0) > 0 for v in value)
-
-
-def _convert(data: Any, name: str, known: set[int], rules: Rules) -> Any:
-    if isinstance(data, Mapping):
-        return {key: _convert(value, f"{name}[{key!r}]", known, rules) for key, value in data.items()}
-    if isinstance(data, tuple) or (_is_list_of_arrays(data) and not _holds_rows(data, name, known)):
-        members = [_convert(value, f"{name}[{i}]", known, rules) for i, value in enumerate(data)]
-        is_named_tuple = hasattr(data, "_fields")
-        return type(data)(*members) if is_named_tuple else tuple(members)
-    labels = [str(label) for label in getattr(data, "columns", ())]
-    return Column(name, to_array(data, name, rules.allow_nan), rules, labels)
 
 
 def _holds_rows(arrays: list[Any], name: str, known: set[int]) -> bool:
@@ -105,21 +115,15 @@ def _holds_rows(arrays: list[Any], name: str, known: set[int]) -> bool:
 
 def to_array(value: Any, name: str, allow_nan: bool) -> np.ndarray:
     """One array of numbers or strings, in its own precision."""
-    if isinstance(value, tf.RaggedTensor | tf.SparseTensor) or hasattr(value, "tocoo"):
-        raise TypeError(
-            f"{name} is a {type(value).__name__}, but examples must be dense. Return sparse or ragged tensors as "
-            "batches: tf.data.Dataset.from_tensor_slices(...).batch(n)."
-        )
-    if not _is_dense(value):
+    if not is_dense(value):
         raise TypeError(
             f"{name} is {'None' if value is None else 'a ' + type(value).__name__}, which is not an array of "
-            "examples. Return arrays or lists, a keras.utils.PyDataset, or a tf.data.Dataset "
-            "(tf.data.Dataset.from_generator wraps a generator)."
+            "examples. Return arrays, something with __len__ and __getitem__, a dataset, or an iterable of batches."
         )
-    if hasattr(value, "columns") and hasattr(value, "iloc"):
-        return _from_frame(value, name, allow_nan)
+    if (columns := _frame_columns(value)) is not None:
+        return _from_frame(value, columns, name, allow_nan)
     if hasattr(value, "isna") and not allow_nan and (absent := np.asarray(value.isna())).any():
-        raise _missing(f"{name} ({getattr(value, 'name', None)!r})", f"row {absent.argmax()}")
+        raise missing(f"{name} ({getattr(value, 'name', None)!r})", f"row {absent.argmax()}")
     if np.ma.is_masked(value):
         raise TypeError(f"{name} is a masked array. Return value.filled(0) and the mask, and use the mask in Weighted.")
     try:
@@ -143,18 +147,25 @@ def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
     return array
 
 
-def _from_frame(frame: Any, name: str, allow_nan: bool) -> np.ndarray:
-    arrays = [to_array(series, f"a column of {name}", allow_nan) for _, series in frame.items()]
-    text = [label for label, array in zip(frame.columns, arrays, strict=True) if array.dtype == object]
+def _frame_columns(value: Any) -> list[Any] | None:
+    """The labels of a DataFrame of pandas or polars, or of an Arrow table."""
+    labels = getattr(value, "column_names", None) or getattr(value, "columns", None)
+    return None if labels is None else list(labels)
+
+
+def _from_frame(frame: Any, labels: list[Any], name: str, allow_nan: bool) -> np.ndarray:
+    columns = [series for _, series in frame.items()] if hasattr(frame, "items") else [frame[each] for each in labels]
+    arrays = [to_array(series, f"a column of {name}", allow_nan) for series in columns]
+    text = [label for label, array in zip(labels, arrays, strict=True) if array.dtype == object or array.ndim > 1]
     if not arrays:
         raise ValueError(f"{name} is a DataFrame with no columns.")
     if 0 < len(text) < len(arrays):
         raise TypeError(
-            f"{name} mixes numbers with the text columns {text}, so it cannot be one matrix. "
-            "Encode those, or return dict(frame) to get a tensor for each column."
+            f"{name} mixes numbers with the list or text columns {text}, so it cannot be one matrix. "
+            "Encode those, or return a dict of its columns, as dict(frame) is in pandas, for a tensor each."
         )
     return np.stack(arrays, axis=1)
 
 
-def _missing(name: str, where: str) -> ValueError:
+def missing(name: str, where: str) -> ValueError:
     return ValueError(f"{name} has NaN or a missing value at {where}. Drop or fill it; Weighted can mask filled rows.")

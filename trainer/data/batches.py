@@ -1,40 +1,84 @@
-"""Ready-made batches as a stream. A `Source` makes them, a `Reader` reads them ahead, and a `Packer` makes pages.
+"""A source as a stream. A `Prefetcher` reads its batches ahead, and a `Packer` makes pages of them.
 
-Each batch knows its own place, so the place of the stream never depends on how far the reader has got.
+Each batch knows its own place, so the place of the stream never depends on how far the prefetcher has got.
 """
 
 import contextlib
 import functools
+import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
+from trainer.data import hosts
+from trainer.data.cursor import Cursor
 from trainer.data.pages import Packer
-from trainer.data.reader import Reader
+from trainer.data.reader import Prefetcher
+from trainer.data.seeking import Seeker
 from trainer.data.source import START, Batch, Place, Source
 from trainer.data.stream import Page, checksum
 from trainer.messages import warn
 
 _LINGER = 0.005  # Seconds. Quick input fills a page in this time, and slow input is trained on as it comes.
 
+Reading = Literal["all", "own rows", "own shard"]
+"""What each of several workers reads: whole batches, its rows of each, or batches that no other worker has."""
+
 
 class Batches:
-    def __init__(self, source: Source, hardware: Hardware, while_waiting: Callable[[], None], passes: int) -> None:
-        self.spec = source.spec
-        self.length = source.length
-        self.endless = source.endless
-        self.batch_size = source.batch_size
+    def __init__(
+        self,
+        source: Source,
+        hardware: Hardware,
+        *,
+        training: bool,
+        reading: Reading,
+        limit: int | None,
+        while_waiting: Callable[[], None],
+        passes_without_hooks: int,
+    ) -> None:
         self.frames: list[list[str]] = []
-        self._source = source
-        self._hardware = hardware
-        self._packer = Packer(source, hardware)
-        self._reader = Reader(source, self._packer.sent_ahead, while_waiting, passes if source.lead is None else 0)
+        self.uses_batch_size = False
+        self.waited_seconds = 0.0
+        self.state_is_local = reading == "own shard"
+        self._source, self._hardware = source, hardware
+        self._training, self._reading, self._limit = training, reading, limit
+        self._hosts = None if reading == "all" else hosts.Hosts(hardware, source.name)
+        cursor = Cursor(source, limit, may_be_empty=self.state_is_local)
+        passes = passes_without_hooks if source.max_prefetch is None else 0
+        self._reader = Prefetcher(source, cursor, while_waiting, passes)
         self._place = START  # That of the next batch to be taken.
+        self._begun = -1  # The last pass of which the source has been told.
         self._committed: Batch | None = None  # The last batch before the last commit.
+        self._resumed: dict[str, Any] = {}  # The state, until a batch is taken.
         self._capacity = 0
+        try:
+            self._learn_shapes()
+        except BaseException:
+            self.close()
+            raise
+
+    def _learn_shapes(self) -> None:
+        source = self._source
+        if source.spec is None:
+            self._begin(0)
+            if self._reader.first(0) is None:
+                raise ValueError(f"A shard of {source.name} is empty, so its shapes are unknown. Give each a batch.")
+        self.spec = source.spec
+        self.length, self.batch_size, self.endless = source.length, source.batch_size, source.endless
+        if self._hosts and self.state_is_local:
+            self.length, self.batch_size, self.endless = self._hosts.whole_of(source)
+        if self._limit is not None and (self.endless or self.length is not None):
+            self.length, self.endless = min(self._limit, self.length or self._limit), False
+        self._packer = Packer(source, self._hardware, self._training, has_counts=self._hosts is not None)
+        self._reader.send = self._packer.sent_ahead
+
+    @property
+    def batches_left(self) -> int | None:
+        return None if self.length is None else max(self.length - self._place.position, 1)
 
     def peek(self) -> Any:
         return tf.nest.pack_sequence_as(self.spec, self._first().leaves)
@@ -43,151 +87,223 @@ class Batches:
         return self._packer.blank(self._first())
 
     def take(self, limit: int) -> Page:
-        if not self._capacity:
-            self._first()
-        limit = min(limit, self._capacity)
-        lead = self._capacity if self._source.lead is None else self._source.lead
-        linger = None if self._hardware.workers > 1 else _LINGER  # Workers must all run the same pages.
-        batches = self._reader.available(self._place, limit, lead, linger)
-        self._give_warnings()
-        page = self._packer.pack(batches)
-        self._check_rows(batches[0])
-        if page.ends_pass and not self._source.training:
-            self._reader.settle()
+        try:
+            with self._waiting():
+                batches = self._packer.alike(self._available(limit))
+        except Exception as error:
+            if self._hosts and error is self._reader.failure:
+                self._hosts.tell_of(error)
+            raise
+        if self._hosts:
+            agreed = self._hosts.agree(batches)
+            batches = batches[: len(agreed.counts)] or self._padding(len(agreed.counts))
+            page = self._packer.pack(batches, agreed.ends_pass, agreed.counts, agreed.is_even)
+        else:
+            page = self._packer.pack(batches, bool(batches[-1].ends_pass))
         self._capacity = self._packer.capacity(batches[0].leaves)
-        self._reader.take(page.count)
-        self._place = batches[page.count - 1].next_place
-        if not self._source.training:
+        self._reader.take(batches)
+        self._place = Place(self._place.passes + 1, 0, 0) if page.ends_pass else batches[-1].end
+        if not self._training:
             self.commit()
+            if page.ends_pass:
+                self._reader.settle()
+                self.finish_pass()
         return page
 
     def commit(self) -> None:
         self._committed = self._last_taken()
         self._reader.commit()
 
+    def finish_pass(self) -> None:
+        if self._limit is None:
+            with self._waiting():
+                self._source.end_pass(self._place.passes - 1)
+
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
-        if self._source.lead is not None:
+        if self._source.max_prefetch is not None:
             self._reader.settle()
-        with self._source.held():
+        with self._source.paused():
             yield
 
     def caveats(self) -> list[str]:
         self._first()
-        return self._source.caveats()
+        return self._source.describe().caveats
 
     def identity(self) -> dict[str, Any]:
-        return {"batch size": self.batch_size, "number of batches": self.length}
+        return self._source.describe().identity | {"batch size": self.batch_size}
 
     def contents(self) -> int | None:
-        return self._source.contents()
+        return self._source.describe().checksum()
 
     def first_rows(self) -> list[np.ndarray]:
-        return self._source.first_rows()
+        return self._source.describe().first_rows()
 
     def mark(self) -> int | None:
-        if self._source.noisy:
+        if self._source.noisy or self._hosts:
             return self._fingerprint
         if (last := self._last_taken()) is not None:
             return self._mark(last)
         return self._mark(self._first()) if self._capacity else None
 
     def get_state(self, unread: int = 0) -> dict[str, Any]:
-        if not self._source.training:
-            return {"passes": self._place.passes, "position": 0, "shapes": self._packer.shapes}
+        sizes = {"batch_size": self.batch_size, "length": self.length}
+        shapes = None if self._reading == "own rows" else self._packer.shapes
+        if not self._training:
+            return {"passes": self._place.passes, "position": 0, "shapes": shapes, **sizes}
         if not 0 <= unread <= len(self._reader.taken):
             raise ValueError(f"Only {len(self._reader.taken)} batches were taken since the last commit, not {unread}.")
         place = self._reader.taken[-unread].place if unread else self._place
-        if self._source.saves:
-            self._reader.save()
+        state: dict[str, Any] = {**place._asdict(), **sizes, "shapes": shapes, **self._shard()}
+        last = self._last_taken(unread)
+        if last is None:
+            state |= {key: self._resumed[key] for key in ("last", "source") if key in self._resumed}
+        else:
+            state |= {"last": {**last.place._asdict(), "mark": self._mark(last)}, "source": last.state}
+        if self._source.snapshot and self._limit is None:
+            self._reader.take_snapshot(place)
             self._give_warnings()
-        state: dict[str, Any] = {
-            **place._asdict(),
-            "shapes": self._packer.shapes,
-            "shards": self._source.shards,
-            "source": self._source.get_state(place),
-        }
+            state["source"] = self._reader.snapshot
         if self._packer.recurring:
             state["recurring"] = self._packer.recurring.get_state()
-        if (last := self._last_taken(unread)) is not None:
-            state["last"] = {**last.place._asdict(), "mark": self._mark(last)}
         return state
 
     def set_state(self, state: dict[str, Any], progress: bool = False) -> None:
-        """A state has the mark of the `last` batch before its place. One of format 1 may have that of the next."""
-        if self._source.training and state.get("shards", 1) != self._source.shards:
+        name, shard = self._source.name, self._shard()
+        if self._training and state.get("shards", 1) != shard["shards"]:
             raise ValueError(
-                f"{self._source.name} was read in {state.get('shards', 1)} shards, and is now read in "
-                f"{self._source.shards}, so its place is lost. Resume on as many workers, or use a new run_dir."
+                f"{name} was read in {state.get('shards', 1)} shards, and is now read in {shard['shards']}, so its "
+                "place is lost. Resume on as many workers, or branch into a new run_dir with start_from."
             )
-        self._place = place = Place(state["passes"], state["position"])
-        self._packer.take_as_usual(state.get("shapes") or [])
-        if self._packer.recurring and "recurring" in state:
-            self._packer.recurring.set_state(state["recurring"])
-        marked, mark = place, state.get("mark")
-        if (last := state.get("last")) and not state.get("source"):
-            before = Place(last["passes"], last["position"])
-            if last["mark"] is not None and self._source.rereads(before, place):
-                marked, mark = before, last["mark"]
-        self._reader.seek(marked, state.get("source"), progress)
-        self._give_warnings()
-        if not self._reader.ready:
-            raise ValueError(
-                f"{self._source.name} ends before batch {marked.position + 1}, where the checkpoint left off: its "
-                "length has changed. Put the data back, or use a new run_dir."
-            )
-        if mark is not None and self._mark(self._reader.ready[0]) not in (None, mark):
+        if self.state_is_local and state.get("shard") != shard["shard"]:  # Only the count of batches is common to all.
+            state = {"passes": state["passes"], "position": state["position"]}
+        old_size = state.get("batch_size") or self.batch_size
+        is_resized = old_size != self.batch_size
+        self._packer.set_state(state, old_size, self.batch_size)
+        lengths = {state.get("length"), self.length} - {None}
+        if len(lengths) > 1 and self._training and not is_resized and not self.uses_batch_size:
+            warn(f"{name} had {state['length']} batches, and now has {self.length}. It goes on from the same place.")
+
+        def place_in(entry: dict[str, Any]) -> Place:
+            examples = entry.get("examples", entry["position"] * (old_size or 0))
+            return Place(entry["passes"], entry["position"], examples)
+
+        place = place_in(state)
+        if place == START:
+            return
+        if is_resized:  # The batches are other ones, so their checksums say nothing.
+            state = {key: value for key, value in state.items() if key not in ("mark", "last")}
+        self._resumed = state
+        saved = state.get("source")
+        if self._source.snapshot:
+            self._reader.snapshot = saved
+        marked, mark = place, state.get("mark")  # Format 1 has the next batch's.
+        last = state.get("last") or {}
+        has_snapshot = saved and self._source.snapshot
+        if last.get("mark") is not None and not has_snapshot and self._source.rereads(place_in(last), place):
+            marked, mark = place_in(last), last["mark"]
+        seeker = Seeker(self._reader, name, "examples" in state or is_resized, progress)
+        self._begin(marked.passes)
+        seeker.jump(marked, saved)
+        seeker.read_to(marked)
+        if mark is not None and self._reader.ready and self._mark(self._reader.ready[0]) not in (None, mark):
             warn(
-                f"{self._source.name} has resumed at the right place, but the batch there is not the one that the "
-                "stopped run had. The data has changed, or it has randomness that does not follow from the seed and "
-                "the epoch."
+                f"{name} has resumed at the right place, but the batch there is not the one that the stopped run "
+                "had. The data has changed, or it has randomness that does not follow from the seed and the epoch."
             )
-        self._go_on_to(place, marked)
+        self._begin(place.passes)
+        seeker.read_to(place)
+        self._give_warnings()
+        self._arrive(place, seeker)
 
     def close(self) -> None:
         self._reader.close()
-        self._committed = None
+        self._committed, self._resumed = None, {}
+
+    def _arrive(self, place: Place, seeker: Seeker) -> None:
+        name = self._source.name
+        if (batch := self._reader.first(place.passes)) is not None:
+            self._place = batch.place
+        elif self.state_is_local:  # This shard has ended, and another has not.
+            self._place = place
+        elif seeker.has_reached(place):
+            warn(f"{name} now ends where the checkpoint left off, so its next pass is in the same epoch.")
+            self._place = Place(place.passes + 1, 0, 0)
+        else:
+            raise ValueError(
+                f"{name} ends before batch {place.position + 1}, where the checkpoint left off: its length has "
+                "changed. Put the data back, or branch into a new run_dir with start_from."
+            )
+        self._first()
+
+    def _shard(self) -> dict[str, int]:
+        if self.state_is_local:
+            return {"shards": self._hardware.workers, "shard": self._hardware.team.rank}
+        return {"shards": 1}
 
     @functools.cached_property
     def _fingerprint(self) -> int | None:
-        return self._source.fingerprint()
+        return self._source.describe().fingerprint()
 
-    def _go_on_to(self, place: Place, reached: Place) -> None:
-        while reached < place:  # One batch, unless the data has grown.
-            (batch,) = self._reader.available(reached, limit=1, lead=0, linger=None)
-            self._reader.take(1)
-            self.commit()
-            reached = batch.next_place
-        if reached != place:
-            warn(f"{self._source.name} now ends where the checkpoint left off, so its next pass is in the same epoch.")
-        self._place = reached
-        self._first()
+    @contextlib.contextmanager
+    def _waiting(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.waited_seconds += time.monotonic() - began
+
+    def _begin(self, passes: int) -> None:
+        if self._limit is not None:
+            passes = 0
+        if passes > self._begun:
+            self._source.begin_pass(passes)
+            self._begun = passes
+
+    def _available(self, limit: int) -> list[Batch]:
+        if not self._capacity:
+            self._first()
+        self._begin(self._place.passes)
+        ahead = self._capacity if self._source.max_prefetch is None else self._source.max_prefetch
+        must_match = self._hardware.workers > 1 and not self._hosts  # Those workers do not agree on their pages.
+        linger = None if must_match else _LINGER
+        batches = self._reader.available(self._place.passes, min(limit, self._capacity), ahead, linger)
+        self._give_warnings()
+        if batches and batches[0].place.position == 0:
+            self._check_rows(batches[0])
+        return batches
 
     def _first(self) -> Batch:
-        batch = self._reader.first(self._place)
+        self._begin(self._place.passes)
+        batch = self._reader.first(self._place.passes) or self._padding(1)[0]
         self._give_warnings()
-        if self._packer.shapes is None:
-            self._packer.take_as_usual([leaf.shape.as_list() for leaf in batch.leaves])
+        if batch.own_rows:
+            self._packer.learn_usual_shapes(batch)
         self._check_rows(batch)
         self._capacity = self._packer.capacity(batch.leaves)
         return batch
+
+    def _padding(self, count: int) -> list[Batch]:
+        """For a shard that has ended before the others. No row of it is counted."""
+        like, last = self._reader.cursor.newest, self._last_taken()
+        leaves = like.leaves if like else hosts.zeros(self.spec)
+        state = last.state if last else self._resumed.get("source")
+        places = [self._place._replace(position=self._place.position + index) for index in range(count)]
+        return [Batch(place, leaves, False, state=state) for place in places]
 
     def _last_taken(self, unread: int = 0) -> Batch | None:
         count = len(self._reader.taken) - unread
         return self._reader.taken[count - 1] if count else self._committed
 
     def _mark(self, batch: Batch) -> int | None:
-        return None if self._source.noisy else checksum(batch.leaves)
+        is_comparable = batch.own_rows and self._reading != "own rows" and not self._source.noisy
+        return checksum(batch.leaves) if is_comparable else None
 
     def _give_warnings(self) -> None:
         while self._source.warnings:
             warn(self._source.warnings.popleft())
 
     def _check_rows(self, batch: Batch) -> None:
-        if self._hardware.replicas == 1 or (self._capacity and batch.place.position):
-            return
-        lengths = {int(tf.shape(leaf)[0]) for leaf in batch.leaves if leaf.shape.rank}
-        if len(lengths) > 1:
+        lengths = {leaf.shape[0] for leaf in batch.leaves if leaf.shape.rank}
+        if self._hardware.replicas > 1 and len(lengths) > 1:
             raise ValueError(
                 f"A batch of {self._source.name} has parts of {sorted(lengths)} rows, so it cannot be split over "
                 "replicas. Give each part one row per example."

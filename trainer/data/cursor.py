@@ -1,50 +1,75 @@
 """Reads a source one batch at a time, pass after pass, and counts where it is."""
 
+import contextlib
+import itertools
 from collections.abc import Generator
 from typing import Any
 
-from trainer.data.source import START, Batch, Place, Source
+import tensorflow as tf
+
+from trainer.data.source import START, Batch, OwnRows, Place, Source, with_rows
 
 
 class Cursor:
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, limit: int | None, may_be_empty: bool) -> None:
+        """With a `limit`, each pass is the source's first batches. If those may vary, they are kept in memory."""
         self.place = START
         """That of the next batch to be read."""
+        self.newest: Batch | None = None
         self._source = source
-        self._pass: Generator[list[Any], None, None] | None = None
-        self._newest: Batch | None = None
+        self._limit = limit
+        self._may_be_empty = may_be_empty
+        self._pass: Generator[Any, None, None] | None = None
+        self._kept: list[Any] | None = None
 
     @property
     def end_is_in_doubt(self) -> bool:
         """Whether the newest batch may be the last of its pass."""
-        return self._newest is not None and self._newest.ends_pass is None
+        return self.newest is not None and self.newest.ends_pass is None
 
-    def fetch(self) -> list[Any] | None:
-        """The next batch's leaves, or None at the end of a pass. This is the slow part; give its result to `count`."""
-        self._source.numbers.renew()
+    def fetch(self) -> Batch | None:
+        """The next batch, or None at the end of a pass. This is the slow part; give its result to `count`."""
+        source = self._source
+        source.numbers.renew()
         if self._pass is None:
-            self._pass = self._source.read(self.place)
-        leaves = next(self._pass, None)
-        self._source.numbers.show_life()
-        if leaves is None:
+            self._pass = source.read(self.place) if self._limit is None else self._first_batches()
+        found = next(self._pass, None)
+        source.numbers.show_life()
+        if found is None:
             self._pass = None
             self._check_end()
-        return leaves
-
-    def count(self, leaves: list[Any] | None) -> Batch | None:
-        passes, position = self.place
-        self.settle_doubt(ends_pass=leaves is None)
-        if leaves is None:
-            self.place = Place(passes + 1, 0)
             return None
-        more_follow = self._source.endless or position + 1 < (self._source.length or 0)
-        self._newest = Batch(self.place, leaves, ends_pass=False if more_follow else None)
-        self.place = Place(passes, position + 1)
-        return self._newest
+        if isinstance(found, OwnRows):
+            leaves, numbers = self._leaves(found.batch), found.numbers
+            own_rows, rows = len(numbers), found.rows
+        else:
+            leaves, numbers = self._leaves(found), None
+            own_rows = rows = _rows(leaves)
+        following = self.place.position + 1
+        more_follow = (source.endless or following < (source.length or 0)) and following != self._limit
+        ends_pass = False if more_follow else None
+        return Batch(self.place, leaves, ends_pass, rows, own_rows, source.get_state(), numbers)
+
+    def count(self, batch: Batch | None) -> None:
+        self.settle_doubt(ends_pass=batch is None)
+        if batch is None:
+            self.place = Place(self.place.passes + 1, 0, 0)
+        else:
+            self.newest, self.place = batch, batch.end
 
     def settle_doubt(self, ends_pass: bool) -> None:
-        if self._newest is not None and self._newest.ends_pass is None:
-            self._newest.ends_pass = ends_pass
+        if self.newest is not None and self.newest.ends_pass is None:
+            self.newest.ends_pass = ends_pass
+
+    def go_near(self, place: Place, state: Any) -> Place | None:
+        """As `Source.set_state`. Give its result to `jump`."""
+        if self._limit is None:
+            return self._source.set_state(place, state)
+        if place.passes == 0:
+            return None
+        while self._source.varies and self.place.passes == 0:  # The first pass cannot be begun again.
+            self.count(self.fetch())
+        return Place(place.passes, 0, 0)
 
     def jump(self, place: Place) -> None:
         self.close()
@@ -53,18 +78,54 @@ class Cursor:
     def close(self) -> None:
         if self._pass is not None:
             self._pass.close()
-        self._pass = self._newest = None
+        self._pass = self.newest = None
+
+    def _first_batches(self) -> Generator[Any, None, None]:
+        if self._kept is not None:
+            yield from self._kept
+            return
+        kept = []
+        with contextlib.closing(self._source.read(START)) as batches:
+            for batch in itertools.islice(batches, self._limit):
+                if self._source.varies:
+                    kept.append(batch)
+                yield batch
+        self._kept = kept or None
+
+    def _leaves(self, batch: Any) -> list[Any]:
+        source = self._source
+        if isinstance(batch, list):
+            return batch
+        if source.spec is None:
+            source.spec = tf.nest.map_structure(with_rows, batch)
+            source.batch_size = source.batch_size or _rows(tf.nest.flatten(batch))
+        try:
+            tf.nest.assert_same_structure(source.spec, batch, check_types=False)
+        except ValueError:
+            first, this = (tf.nest.map_structure(lambda leaf: leaf.dtype.name, each) for each in (source.spec, batch))
+            raise ValueError(
+                f"Batch {self.place.position} of {source.name} has the parts {this}, where the first had {first}. "
+                "Give every batch the same parts."
+            ) from None
+        return tf.nest.flatten(batch)
 
     def _check_end(self) -> None:
         name = self._source.name
-        if self.place == START:
+        if self.place.position == 0 and not self._may_be_empty:
+            if self.place.passes == 0:
+                raise ValueError(
+                    f"{name} is empty. Check its files and filters, and drop_remainder on less than one batch."
+                )
             raise ValueError(
-                f"{name} is empty. Check its files and filters, and drop_remainder on less than one batch."
+                f"{name} is empty on pass {self.place.passes + 1}. A generator can be read only once, so make it "
+                "inside data(), and give from_generator a function that makes a new one at each call."
             )
-        if self.place.position == 0:
-            raise ValueError(
-                f"{name} is empty on pass {self.place.passes + 1}. If it comes from a generator, give from_generator "
-                "a function that makes a new one at each call."
-            )
-        if self._newest is not None and self._newest.ends_pass is False:
+        if self.newest is not None and self.newest.ends_pass is False:
             raise ValueError(f"{name} has ended after {self.place.position} batches, though it claimed to have more.")
+
+
+def _rows(leaves: list[Any]) -> int:
+    for leaf in leaves:
+        if (shape := leaf.shape).rank:
+            return shape[0]
+    return 1

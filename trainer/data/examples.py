@@ -1,8 +1,9 @@
-"""Arrays as a stream. The order of a pass follows from the seed and the pass's number, so resuming reads nothing."""
+"""Dense arrays as a stream. The compiled loop gathers each batch from them, so no Python runs for a batch."""
 
 import contextlib
 import functools
 import math
+import time
 from collections.abc import Iterator
 from concurrent import futures
 from typing import Any
@@ -11,9 +12,12 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.data.arrays import Column
+from trainer.data.order import Order
+from trainer.data.source import START, Place
 from trainer.data.stream import FIRST_ROWS, Form, Page, checksum
+from trainer.messages import warn
 
 RESIDENT_BYTES = 1 << 30  # Up to this size the arrays are held on the device. Beyond it they stream from the host.
 _CHUNK_BYTES, _ALIGNMENT = 1 << 22, 64
@@ -23,9 +27,10 @@ _CHUNK_BYTES, _ALIGNMENT = 1 << 22, 64
 class _Window:
     """What pages are cut from: the full batches of a pass, as many of them as stream at once, or the short batch."""
 
-    shuffle: int
-    """The number of the pass whose order it has."""
-    batches: range
+    key: int | None
+    """That of the pass's order."""
+    starts: range
+    """The example at which each batch starts."""
     form: Form
     order: np.ndarray
     tensors: list[tf.Tensor]
@@ -33,66 +38,60 @@ class _Window:
 
 class Examples:
     endless = False
+    uses_batch_size = True
+    state_is_local = False
 
-    def __init__(
-        self,
-        columns: Any,
-        hardware: Hardware,
-        batch_size: int,
-        seed: int | None,
-        training: bool,
-        limit: int | None = None,
-    ) -> None:
-        """`seed` is None for no shuffling."""
+    def __init__(self, columns: Any, name: str, hardware: Hardware, order: Order, training: bool) -> None:
         self._structure = columns
         self._columns: list[Column] = tf.nest.flatten(columns)
-        self._device = hardware.device
-        self._seed = seed
-        self._reshuffles = seed is not None and limit is None
-        self._training = training
-        self.batch_size: int | None = batch_size
+        self._name, self._device, self._order, self._training = name, hardware.device, order, training
+        self.batch_size: int | None = order.batch_size
+        self.length: int | None = order.length
         self.frames = [column.labels for column in self._columns if column.labels]
-
-        self._rows = len(self._columns[0].array)
-        self._size = min(batch_size, self._rows)
-        rows_a_pass = self._rows if limit is None else min(self._rows, limit * self._size)
-        self._full_batches, rows_left = divmod(rows_a_pass, self._size)
-        self._length = math.ceil(rows_a_pass / self._size)
-        self.length: int | None = self._length
-        self.spec = self._spec(self._size)
+        self.waited_seconds = 0.0
+        self.spec = self._spec(order.size)
         self._usual = Form("gathered", self.spec)
-        self._short = Form("gathered", self._spec(rows_left), usual=False)
 
-        row_bytes = max(sum(math.prod(c.array.shape[1:]) * c.dtype.itemsize for c in self._columns), 1)
-        self._is_resident = row_bytes * self._rows <= RESIDENT_BYTES
+        self._is_resident = is_resident(self._columns)
         self._resident: list[tf.Tensor] = []
-        self._window_batches = self._full_batches
+        self._window_batches = order.examples // order.size
         if self._is_resident:
             self._resident = [self._on_device(_whole(column)) for column in self._columns]
         else:
-            self._window_batches = min(max(hardware.page_bytes // (row_bytes * self._size), 1), self._full_batches)
+            batch_bytes = _row_bytes(self._columns) * order.size
+            self._window_batches = min(max(hardware.page_bytes // batch_bytes, 1), self._window_batches)
 
-        self._taken = 0  # Batches, over all passes.
-        self._order: tuple[int, np.ndarray] | None = None
+        self._origin = START  # Where this process began,
+        self._taken = 0  # and the batches since, over all passes.
         self._window: _Window | None = None
         self._reader = futures.ThreadPoolExecutor(1, "read arrays")  # For arrays that stream from the host.
-        self._coming: dict[tuple[int, int], futures.Future[_Window]] = {}  # One window, by its shuffle and position.
+        self._coming: dict[tuple[int | None, int], futures.Future[_Window]] = {}  # One window, by its key and start.
+
+    @property
+    def batches_left(self) -> int | None:
+        return self._order.batches_from(self._place().examples)
 
     def peek(self) -> Any:
-        page = self._page(*divmod(self._taken, self._length), limit=0)
+        page = self._page(self._place(), limit=0)
         return page.form.batch(page.tensors, tf.constant(page.start))
 
     def preview(self) -> Page:
-        passes, position = divmod(self._taken, self._length)
-        return self._page(passes, min(position, self._full_batches - 1), limit=0)
+        place = self._place()
+        is_short = self._order.examples - place.examples < self._order.size
+        return self._page(place._replace(examples=0) if is_short else place, limit=0)
 
     def take(self, limit: int) -> Page:
-        page = self._page(*divmod(self._taken, self._length), limit=limit)
+        began = time.monotonic()
+        page = self._page(self._place(), limit)
         self._taken += page.count
+        self.waited_seconds += time.monotonic() - began
         return page
 
     def commit(self) -> None:
         """Any place is a matter of arithmetic, so nothing is kept."""
+
+    def finish_pass(self) -> None:
+        """Arrays have no hook to call."""
 
     @contextlib.contextmanager
     def hold(self) -> Iterator[None]:
@@ -103,7 +102,7 @@ class Examples:
         return []
 
     def identity(self) -> dict[str, Any]:
-        return {"batch size": self.batch_size, "number of examples": self._rows, "shuffle": self._seed is not None}
+        return {"batch size": self.batch_size, "shuffle": self._order.shuffle}
 
     def contents(self) -> int | None:
         return self._checksum
@@ -115,11 +114,16 @@ class Examples:
         return self._checksum
 
     def get_state(self, unread: int = 0) -> dict[str, Any]:
-        passes, position = divmod(self._taken - unread, self._length)
-        return {"passes": passes, "position": position if self._training else 0}
+        place = self._place(unread)
+        if not self._training:
+            return {"passes": place.passes, "position": 0}
+        return {**place._asdict(), "batch_size": self.batch_size, "source": self._order.get_state(place.passes)}
 
     def set_state(self, state: dict[str, Any], progress: bool = False) -> None:
-        self._taken = state["passes"] * self._length + state["position"]
+        examples = state.get("examples", state["position"] * state.get("batch_size", 0))
+        self._origin = self._order.resume(Place(state["passes"], state["position"], examples), state.get("source"))
+        for message in self._order.change(self._name, self._origin, state.get("source")):
+            warn(message)
 
     def close(self) -> None:
         self._reader.shutdown(wait=False)
@@ -129,10 +133,15 @@ class Examples:
 
     @functools.cached_property
     def _checksum(self) -> int:
-        if self._is_resident:
-            return checksum([column.array for column in self._columns])
-        sample = np.linspace(0, self._rows - 1, 256).astype(int)
-        return checksum([column.read(sample) for column in self._columns])
+        return checksum_of(self._columns)
+
+    def _place(self, unread: int = 0) -> Place:
+        order, origin, taken = self._order, self._origin, self._taken - unread
+        first_pass = order.batches_from(origin.examples)
+        if taken < first_pass:
+            return order.place(origin.passes, origin.examples + taken * order.size)
+        passes, position = divmod(taken - first_pass, order.length)
+        return Place(origin.passes + 1 + passes, position, position * order.size)
 
     def _spec(self, rows: int) -> Any:
         def spec(column: Column) -> tf.TensorSpec:
@@ -145,53 +154,58 @@ class Examples:
         with tf.device("CPU:0" if holds_strings else self._device):
             return tf.identity(array) if tf.is_tensor(array) else tf.constant(array)
 
-    def _page(self, passes: int, position: int, limit: int) -> Page:
-        shuffle = passes if self._reshuffles else 0
+    def _page(self, place: Place, limit: int) -> Page:
         window = self._window
-        if window is None or window.shuffle != shuffle or position not in window.batches:
-            window = self._window = self._next_window(shuffle, position)
-        start = position - window.batches.start
-        count = min(limit, window.batches.stop - position)
-        ends_pass = position + count == self._length
+        if window is None or window.key != self._order.key(place.passes) or place.examples not in window.starts:
+            window = self._window = self._next_window(place)
+        start = window.starts.index(place.examples)
+        count = min(limit, len(window.starts) - start)
+        ends_pass = count > 0 and place.examples + count * self._order.size >= self._order.examples
         return Page(window.form, window.tensors, start, count, ends_pass, window.order[start : start + count])
 
-    def _next_window(self, shuffle: int, position: int) -> _Window:
+    def _next_window(self, place: Place) -> _Window:
         """Where the arrays stream, the one after it is read while it is trained on."""
         futures.wait(self._coming.values())
-        coming = self._coming.get((shuffle, position))
-        window = coming.result() if coming else self._window_around(shuffle, position)
+        wanted = self._order.key(place.passes), place.examples
+        window = self._coming[wanted].result() if wanted in self._coming else self._read_window(*wanted)
         if not self._is_resident:
-            following = shuffle, window.batches.stop
-            if window.batches.stop == self._length:
-                following = shuffle + self._reshuffles, 0
-            self._coming = {following: self._reader.submit(self._window_around, *following)}
+            following = window.key, window.starts.stop
+            if window.starts.stop >= self._order.examples:
+                following = self._order.key(place.passes + 1), 0
+            self._coming = {following: self._reader.submit(self._read_window, *following)}
         return window
 
-    def _window_around(self, shuffle: int, position: int) -> _Window:
-        if position == self._full_batches:
-            form, lines, batches = self._short, 1, range(position, position + 1)
+    def _read_window(self, key: int | None, start: int) -> _Window:
+        size, left = self._order.size, self._order.examples - start
+        if left < size:
+            form, lines, count, size = Form("gathered", self._spec(left), usual=False), 1, 1, left
         else:
-            form, lines = self._usual, self._window_batches
-            first = position // lines * lines
-            batches = range(first, min(first + lines, self._full_batches))
-        rows = self._shuffled(shuffle)[batches.start * self._size : batches.stop * self._size]
+            form, lines, count = self._usual, self._window_batches, min(left // size, self._window_batches)
+        starts = range(start, start + count * size, size)
         # Every window of a form has one shape, or XLA would compile again. The filler is never run.
-        order = np.resize(rows, (lines, len(rows) // len(batches)))
+        order = np.resize(self._order.indices(key)[start : starts.stop], (lines, size))
         if self._is_resident:
             tensors = [*self._resident, self._on_device(order)]
         else:
             tensors = [self._on_device(column.read(order.ravel())) for column in self._columns]
             tensors.append(self._on_device(np.arange(order.size).reshape(order.shape)))
-        return _Window(shuffle, batches, form, order, tensors)
+        return _Window(key, starts, form, order, tensors)
 
-    def _shuffled(self, number: int) -> np.ndarray:
-        if self._order is None or self._order[0] != number:
-            if self._seed is None:
-                order = np.arange(self._rows)
-            else:  # RandomState, because NumPy promises that its draws stay the same in later versions.
-                order = np.random.RandomState([self._seed, number]).permutation(self._rows)
-            self._order = number, order
-        return self._order[1]
+
+def is_resident(columns: list[Column]) -> bool:
+    return _row_bytes(columns) * len(columns[0]) <= RESIDENT_BYTES
+
+
+def checksum_of(columns: list[Column]) -> int:
+    """Of arrays that stream, it takes some rows."""
+    if is_resident(columns):
+        return checksum([column.array for column in columns])
+    sample = np.linspace(0, len(columns[0]) - 1, 256).astype(int)
+    return checksum([column.read(sample) for column in columns])
+
+
+def _row_bytes(columns: list[Column]) -> int:
+    return max(sum(math.prod(column.array.shape[1:]) * column.dtype.itemsize for column in columns), 1)
 
 
 def _whole(column: Column) -> Any:

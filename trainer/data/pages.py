@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import attrs
+import numpy as np
 import tensorflow as tf
 
 from trainer.backend.hardware import HOST, Hardware
 from trainer.data.recurring import Recurring
-from trainer.data.source import Batch, Source
+from trainer.data.source import Batch, Source, with_rows
 from trainer.data.stream import Form, Page
 
 _MOST_BATCHES = 128
@@ -17,16 +19,18 @@ _STRING_BYTES = 256  # A guess.
 class Packer:
     """Batches with the shapes of the run's first one are stacked, which XLA can take. Any others are boxed."""
 
-    def __init__(self, source: Source, hardware: Hardware) -> None:
+    def __init__(self, source: Source, hardware: Hardware, training: bool, has_counts: bool) -> None:
+        """A page `has_counts` if it holds only this host's rows."""
         self._source = source
         self._hardware = hardware
+        self._has_counts = has_counts
         self._specs = tf.nest.flatten(source.spec)
         self._stackable = all(map(_differs_in_rows_alone, self._specs))
         self.shapes: list[tuple[int, ...]] | None = None
         """Those of the usual batch."""
         self._usual: Form | None = None
         varies_in_shape = not self._stackable and all(map(_is_dense, self._specs))
-        self.recurring = Recurring() if varies_in_shape and source.training else None
+        self.recurring = Recurring() if varies_in_shape and training else None
 
     def sent_ahead(self, leaves: list[Any]) -> list[Any]:
         """On the reader's thread: a lone accelerator gets each batch while the steps before it run."""
@@ -35,13 +39,18 @@ class Packer:
         with tf.device(self._hardware.device):
             return [tf.identity(leaf) for leaf in leaves]
 
-    def take_as_usual(self, shapes: Sequence[Sequence[int]]) -> None:
-        if not self._stackable or len(shapes) != len(self._specs):
-            return
-        if all(spec.shape.is_compatible_with(shape) for spec, shape in zip(self._specs, shapes, strict=True)):
-            self.shapes = [tuple(shape) for shape in shapes]
-            specs = [tf.TensorSpec(shape, spec.dtype) for spec, shape in zip(self._specs, shapes, strict=True)]
-            self._usual = Form("stacked", tf.nest.pack_sequence_as(self._source.spec, specs))
+    def learn_usual_shapes(self, first: Batch) -> None:
+        if self.shapes is None:
+            shapes = [leaf.shape.as_list() for leaf in first.leaves]
+            self._take_as_usual(_resized(shapes, first.own_rows, self._source.usual_rows))
+
+    def set_state(self, state: dict[str, Any], old_size: int | None, new_size: int | None) -> None:
+        """A resumed run takes the same shapes for usual, and so compiles the same steps."""
+        if state.get("shapes") and (old_size == new_size or not self._has_counts):
+            shapes = _resized(state["shapes"], old_size, new_size)
+            self._take_as_usual(_resized(shapes, shapes[0][0] if shapes[0] else None, self._source.usual_rows))
+        if self.recurring and "recurring" in state and old_size == new_size:
+            self.recurring.set_state(state["recurring"])
 
     def capacity(self, leaves: list[Any]) -> int:
         """How many batches like this one a page holds."""
@@ -52,36 +61,77 @@ class Packer:
 
     def blank(self, first: Batch) -> Page:
         if self._usual is None:
-            return Page(Form("boxed", self._odd_spec(first.leaves)), _box([first.leaves]), 0, 0, False)
-        zeros = [tf.zeros(spec.shape, spec.dtype) for spec in tf.nest.flatten(self._usual.spec)]
-        return Page(self._usual, self._stack([zeros]), 0, 0, False)
+            page = Page(Form("boxed", self._odd_spec(first.leaves)), _box([first.leaves]), 0, 0, False)
+        else:
+            zeros = [tf.zeros(spec.shape, spec.dtype) for spec in tf.nest.flatten(self._usual.spec)]
+            page = Page(self._usual, self._stack([zeros]), 0, 0, False)
+        return _with_counts(page, np.ones((1, self._hardware.workers), np.int32), True) if self._has_counts else page
 
-    def pack(self, batches: list[Batch]) -> Page:
-        """A page of the first batch, and of those after it that have the same form."""
-        spec = self._odd_spec(batches[0].leaves)
-        recurs = self._recurs(batches[0])
-        alike = [batches[0].leaves]
-        for batch in batches[1 : self.capacity(batches[0].leaves)]:
-            if self._odd_spec(batch.leaves) != spec or self._recurs(batch) != recurs:
-                break
-            alike.append(batch.leaves)
-        ends_pass = bool(batches[len(alike) - 1].ends_pass)
+    def alike(self, batches: list[Batch]) -> list[Batch]:
+        """The first batch, and those after it that have the same form and fit in its page."""
+        if not batches:
+            return []
+        batches = batches[: self.capacity(batches[0].leaves)]
+        kind = self._odd_spec(batches[0].leaves), self._recurs(batches[0])
+        for index, batch in enumerate(batches[1:], 1):
+            if (self._odd_spec(batch.leaves), self._recurs(batch)) != kind:
+                return batches[:index]
+        return batches
+
+    def pack(
+        self, batches: list[Batch], ends_pass: bool, counts: np.ndarray | None = None, is_even: bool = True
+    ) -> Page:
+        """The batches must be `alike`. `counts` has each host's rows of each."""
+        leaves = [batch.leaves for batch in batches]
+        order = [batch.numbers for batch in batches if batch.numbers is not None] or None
+        spec = self._odd_spec(leaves[0])
+        if not is_even:
+            spec = tf.nest.map_structure(with_rows, spec or self._source.spec)
         if spec is None:
             assert self._usual is not None
-            return Page(self._usual, self._stack(alike), 0, len(alike), ends_pass)
-        form = Form("boxed", spec, usual=self._usual is None)
-        return Page(form, _box(alike), 0, len(alike), ends_pass, recurs=recurs)
+            page = Page(self._usual, self._stack(leaves), 0, len(batches), ends_pass, order)
+        else:
+            form = Form("boxed", spec, usual=self._usual is None and is_even)
+            recurs = is_even and self._recurs(batches[0])
+            page = Page(form, _box(leaves), 0, len(batches), ends_pass, order, recurs)
+        return page if counts is None else _with_counts(page, counts, is_even)
+
+    def _take_as_usual(self, shapes: Sequence[Sequence[int]]) -> None:
+        if not self._stackable or len(shapes) != len(self._specs):
+            return
+        pairs = list(zip(self._specs, shapes, strict=True))
+        if all(with_rows(spec).shape.is_compatible_with(shape) for spec, shape in pairs):
+            self.shapes = [tuple(shape) for shape in shapes]
+            specs = [tf.TensorSpec(shape, spec.dtype) for spec, shape in pairs]
+            self._usual = Form("stacked", tf.nest.pack_sequence_as(self._source.spec, specs))
 
     def _recurs(self, batch: Batch) -> bool:
         return self.recurring is not None and self.recurring.includes(batch)
 
     def _odd_spec(self, leaves: list[Any]) -> Any:
         """None for a batch of the usual shapes."""
+        for spec, leaf in zip(self._specs, leaves, strict=True):
+            if spec.dtype != leaf.dtype:
+                raise TypeError(
+                    f"{self._source.name} began with a {spec}, but now gives a {leaf.dtype}. Keep to one type."
+                )
         if self._usual is not None and [tuple(leaf.shape.as_list()) for leaf in leaves] == self.shapes:
             return None
         if self._hardware.always_xla and all(isinstance(leaf, tf.Tensor) for leaf in leaves):
-            return tf.nest.pack_sequence_as(self._source.spec, [tf.TensorSpec.from_tensor(leaf) for leaf in leaves])
-        return self._source.spec_of(leaves)
+            specs = [tf.TensorSpec.from_tensor(leaf) for leaf in leaves]
+        else:
+            specs = [self._fitted(spec, leaf) for spec, leaf in zip(self._specs, leaves, strict=True)]
+        return tf.nest.pack_sequence_as(self._source.spec, specs)
+
+    def _fitted(self, spec: Any, leaf: Any) -> tf.TypeSpec:
+        """A spec with a fixed number of rows takes this batch's. Any other axis that differs is left open."""
+        if spec.shape.is_compatible_with(leaf.shape):
+            return spec
+        if spec.shape.rank and spec.shape[0] is not None:
+            spec = with_rows(spec, leaf.shape[0])
+        if (common := spec.most_specific_common_supertype([tf.type_spec_from_value(leaf)])) is None:
+            raise TypeError(f"{self._source.name} began with a {spec}, but now gives a {type(leaf).__name__}.")
+        return common
 
     def _stack(self, batches: list[list[tf.Tensor]]) -> list[tf.Tensor]:
         filler = []
@@ -89,6 +139,16 @@ class Packer:
             filler = batches[:1] * (self.capacity(batches[0]) - len(batches))
         with tf.device(self._hardware.device):
             return [tf.raw_ops.Pack(values=leaves) for leaves in zip(*batches, *filler, strict=True)]
+
+
+def _resized(shapes: Sequence[Sequence[int]], old: int | None, new: int | None) -> list[list[int]]:
+    return [[new, *shape[1:]] if new and shape and shape[0] == old else list(shape) for shape in shapes]
+
+
+def _with_counts(page: Page, counts: np.ndarray, is_even: bool) -> Page:
+    with tf.device(HOST):
+        tensors = [*page.tensors, tf.constant(counts)]
+    return attrs.evolve(page, form=attrs.evolve(page.form, hosts="even" if is_even else "uneven"), tensors=tensors)
 
 
 def _is_dense(spec: tf.TypeSpec) -> bool:

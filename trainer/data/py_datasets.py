@@ -7,26 +7,25 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from trainer.backend import seeds
-from trainer.data import arrays
-from trainer.data.source import START, Place, Source, any_rows
-from trainer.data.stream import FIRST_ROWS, checksum, rows, to_floatx
+from trainer.data import arrays, collate
+from trainer.data.order import permutation
+from trainer.data.source import Description, Place, Source, with_rows
+from trainer.data.stream import FIRST_ROWS, checksum, rows
 
 _BEGIN, _END = 2**32 - 1, 2**32 - 2  # Stand for the batch's number in the seeds of the two hooks.
 
 
 class PySource(Source):
-    """The random numbers are seeded for each batch and each epoch hook, so a resume goes straight to its index."""
+    """The global RNGs are seeded for each batch and each epoch hook, so a resume goes straight to its index."""
 
-    lead = 2
-
-    def __init__(self, dataset: keras.utils.PyDataset, name: str, seed: int, training: bool, float64: bool) -> None:
+    def __init__(
+        self, dataset: keras.utils.PyDataset, name: str, seed: int, training: bool, rules: arrays.Rules, shuffle: bool
+    ) -> None:
         super().__init__(name, seed, training)
-        self._dataset = dataset
-        self._rules = arrays.Rules(float64=float64)
+        self._dataset, self._rules = dataset, rules
         self._workers = max(dataset.workers, 1)
         try:
             self.length = dataset.num_batches
@@ -35,59 +34,73 @@ class PySource(Source):
         if self.length == 0:
             raise ValueError(f"{name} is empty: the PyDataset has no batches.")
         self.endless = self.length is None
+        self._shuffle = shuffle and not self.endless
+        self._odd_pass: int | None = None  # One that was begun with `shuffle` the other way round.
+        self._passes = 0
         self._hooks_called = 0  # on_epoch_begin and on_epoch_end, in turn.
 
         # Reading a batch twice shows whether it has randomness that seeding does not reach, as none does in threads.
         with seeds.borrowed(*self.seeds_for(0, 0)):
             sample = self._load(0)
         with seeds.borrowed(*self.seeds_for(0, 0 if self._workers == 1 else 1)):
-            self._noisy = checksum(self._load(0)) != checksum(sample)
-        self.batch_size = int(rows(sample))
-        self.spec = tf.nest.map_structure(any_rows, sample)
+            self.noisy = checksum(self._load(0)) != checksum(sample)
+        if not any(leaf.shape.rank for leaf in tf.nest.flatten(sample)):
+            raise ValueError(f"{name} gives single values, but a PyDataset's __getitem__ must give a whole batch.")
+        self.batch_size = self.usual_rows = int(rows(sample))
+        self.spec = tf.nest.map_structure(with_rows, sample)
         dense = [leaf for leaf in tf.nest.flatten(sample) if isinstance(leaf, tf.Tensor) and leaf.shape.rank]
         self._first_rows = [leaf[:FIRST_ROWS].numpy() for leaf in dense]
 
-    @property
-    def noisy(self) -> bool:
-        return self._noisy
+    def begin_pass(self, number: int) -> None:
+        self._call_hooks(2 * number + 1)
 
-    def read(self, start: Place) -> Generator[list[Any], None, None]:
-        self._call_hooks(2 * start.passes + 1)
+    def end_pass(self, number: int) -> None:
+        self._call_hooks(2 * number + 2)
+
+    def read(self, start: Place) -> Generator[Any, None, None]:
+        self._passes = start.passes
         indices: Iterable[int] = itertools.count(start.position)
         if not self.endless:
-            self.length = self._dataset.num_batches  # A hook may have changed it.
-            indices = range(start.position, self.length)
-        batches = self._one_by_one(start.passes, indices) if self._workers == 1 else self._in_threads(indices)
-        for batch in batches:
-            tf.nest.assert_same_structure(self.spec, batch)
-            yield tf.nest.flatten(batch)
-        self._call_hooks(2 * start.passes + 2)
+            self.length = count = self._dataset.num_batches  # A hook may have changed it.
+            order = permutation(count, self._seed, start.passes).tolist() if self._is_shuffled() else range(count)
+            indices = order[start.position :]
+        yield from self._one_by_one(start.passes, indices) if self._workers == 1 else self._in_threads(indices)
 
-    def seek(self, place: Place, state: Any) -> Place | None:
-        return None if place == START else place
+    def get_state(self) -> Any:
+        return {"passes": self._passes, "shuffled": self._is_shuffled(), "batch_size": self.batch_size}
 
-    def spec_of(self, leaves: list[Any]) -> Any:
-        def loosen(spec: tf.TypeSpec, tensor: Any) -> tf.TypeSpec:
-            if (common := spec.most_specific_common_supertype([tf.type_spec_from_value(tensor)])) is None:
-                raise TypeError(f"{self.name} began with a {spec}, but now gives a {tensor.dtype}. Keep to one type.")
-            return common
+    def set_state(self, place: Place, state: Any) -> Place | None:
+        """With no state, the pass was begun in the order of the indices."""
+        state = state or {"passes": place.passes, "shuffled": False}
+        if state["passes"] == place.passes and state["shuffled"] != self._shuffle and self.training:
+            self._odd_pass = place.passes
+        size = self.batch_size or 1
+        if state.get("batch_size", place.examples // max(place.position, 1) or size) == size:
+            return place
+        if state["shuffled"] and place.examples:
+            self.warnings.append(
+                f"{self.name} now has batches of another size, which are shuffled in another order. So the rest of "
+                "this epoch repeats some examples and misses others."
+            )
+            return Place(place.passes, place.examples // size, place.examples)
+        return Place(place.passes, place.examples // size, place.examples // size * size)
 
-        return tf.nest.map_structure(loosen, self.spec, tf.nest.pack_sequence_as(self.spec, leaves))
+    def rereads(self, before: Place, place: Place) -> bool:
+        return True
 
-    def caveats(self) -> list[str]:
-        if not self._noisy:
-            return []
-        return [
+    def describe(self) -> Description:
+        caveat = (
             f"{self.name} gives different values each time that a batch is read. "
             "Seed its randomness from the epoch and the index, or draw from np.random with workers=1"
-        ]
+        )
+        return Description(caveats=[caveat] if self.noisy else [], first_rows=lambda: self._first_rows)
 
-    def first_rows(self) -> list[np.ndarray]:
-        return self._first_rows
+    def _is_shuffled(self) -> bool:
+        return self._shuffle != (self._passes == self._odd_pass)
 
     def _one_by_one(self, passes: int, indices: Iterable[int]) -> Generator[Any, None, None]:
         for index in indices:
-            self._reseed(passes, index)
+            self.reseed(passes, index)
             yield self._load(index)
 
     def _in_threads(self, indices: Iterable[int]) -> Generator[Any, None, None]:
@@ -106,27 +119,20 @@ class PySource(Source):
         """Up to that many in the run. So a resumed run calls those of the passes that are done."""
         while self._hooks_called < count:
             passes, is_end = divmod(self._hooks_called, 2)
-            self._reseed(passes, _END if is_end else _BEGIN)
-            if is_end:
-                self._dataset.on_epoch_end()
-            else:
-                self._dataset.on_epoch_begin()
+            with seeds.borrowed(*self.seeds_for(passes, _END if is_end else _BEGIN)):
+                if is_end:
+                    self._dataset.on_epoch_end()
+                else:
+                    self._dataset.on_epoch_begin()
             self._hooks_called += 1
-
-    def _reseed(self, passes: int, index: int) -> None:
-        self.numbers.renew()
-        seeds.reseed(*self.seeds_for(passes, index))
 
     def _load_in_thread(self, index: int) -> Any:
         with seeds.running_input():
             return self._load(index)
 
     def _load(self, index: int) -> Any:
-        """The batch as tensors, copied at once: the dataset may fill the same buffer again."""
-        batch = self._dataset[index]
-        with tf.device("CPU:0"):
-            if any(isinstance(leaf, tf.SparseTensor | tf.RaggedTensor) for leaf in arrays.leaves(batch)):
-                tensors = tf.nest.map_structure(lambda leaf: leaf if tf.is_tensor(leaf) else tf.constant(leaf), batch)
-                return tensors if self._rules.float64 else tf.nest.map_structure(to_floatx, tensors)
-            columns = arrays.convert(batch, self.name, self._rules)
-            return tf.nest.map_structure(lambda column: tf.constant(column.read()), columns)
+        try:
+            return collate.batch_tensors(self._dataset[index], self.name, self._rules)
+        except Exception as error:
+            error.add_note(f"It was raised by batch {index} of {self.name}.")
+            raise

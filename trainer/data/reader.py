@@ -1,4 +1,4 @@
-"""A thread that reads a source ahead of the steps, as far as it is allowed to.
+"""A thread that prefetches a source's batches, as far as it is allowed to.
 
 All that can be slow or stuck happens on this thread, so that the training thread can always hear a signal and save.
 """
@@ -9,31 +9,27 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from tqdm import tqdm
-
 from trainer.backend import seeds
 from trainer.data.cursor import Cursor
 from trainer.data.source import Batch, Place, Source
 
 _POLL = 0.2
-_SHORT_WAIT = 2.0  # For a save or a close, which must go on without a reader that is stuck.
+_SHORT_WAIT = 2.0  # For a snapshot or a close, which must go on without a reader that is stuck.
 
 
-class Reader:
-    def __init__(
-        self, source: Source, send: Callable[[list[Any]], list[Any]], while_waiting: Callable[[], None], passes: int
-    ) -> None:
-        """`send` puts a batch's leaves on their device.
-
-        It goes on by itself into any of the first `passes` passes, and into a later one only when asked.
-        """
+class Prefetcher:
+    def __init__(self, source: Source, cursor: Cursor, while_waiting: Callable[[], None], passes: int) -> None:
+        """It goes on by itself into any of the first `passes` passes, and into a later one only when asked."""
         self.ready: collections.deque[Batch] = collections.deque()
         self.taken: list[Batch] = []
         """The batches taken since the last commit."""
         self.failure: BaseException | None = None
+        self.snapshot: Any = None
+        """The source's newest."""
+        self.send: Callable[[list[Any]], list[Any]] = list
+        """Puts a batch's leaves on their device."""
+        self.cursor = cursor
         self._source = source
-        self._send = send
-        self._cursor = Cursor(source)
         self._while_waiting = while_waiting
         self._last_pass = passes - 1
 
@@ -50,43 +46,52 @@ class Reader:
 
     # On the training thread.
 
-    def first(self, place: Place) -> Batch:
-        """The batch at `place`, which is the next. Nothing more is read for it."""
+    def first(self, passes: int) -> Batch | None:
+        """The next batch of that pass, or None if it is over. Nothing more is read for it."""
         if not self.ready:
-            self._allow(place, wanted=1, asked=0)
-            self._wait(lambda: bool(self.ready) or self.failure is not None)
+            self._allow(passes, wanted=1, asked=0)
+            self._wait(lambda: bool(self.ready) or self.failure is not None or self._is_over(passes))
             self.settle()
+        if self._is_over(passes):
+            return None
         if not self.ready:
             assert self.failure is not None
             raise self.failure
         return self.ready[0]
 
-    def available(self, place: Place, limit: int, lead: int, linger: float | None) -> list[Batch]:
-        """Up to `limit` next batches of one pass. It waits `linger` seconds for more, if the input is that quick."""
-        self._allow(place, wanted=limit + lead, asked=limit)
+    def available(self, passes: int, limit: int, ahead: int, linger: float | None) -> list[Batch]:
+        """Up to `limit` next batches of that pass, and none if it is over. `ahead` more are prefetched.
+
+        It waits `linger` seconds for all of them, if the input is that quick. With None it waits until they are there.
+        """
+        if self._is_over(passes):
+            return []
+        self._allow(passes, wanted=limit + ahead, asked=limit)
         if linger is None or self._seconds_a_batch < linger:
             self._awaited = limit
-            self._wait(lambda: self._is_complete(limit), linger)
+            self._wait(lambda: self._has(limit, passes), linger)
             self._awaited = 1
-        self._wait(lambda: self._is_complete(1))
+        self._wait(lambda: self._has(1, passes))
         batches: list[Batch] = []
         with self._changed:
             for batch in self.ready:
-                if batch.ends_pass is None or len(batches) == limit:
+                if batch.ends_pass is None or len(batches) == limit or batch.place.passes > passes:
                     break
                 batches.append(batch)
-                if batch.ends_pass:
-                    break
-        if not batches:
+        if not batches and not self._is_over(passes):
             assert self.failure is not None
             raise self.failure
         return batches
 
-    def take(self, count: int) -> None:
+    def take(self, batches: list[Batch]) -> None:
+        """They are the next ones, or padding for a shard that has ended."""
         with self._changed:
-            self.taken += [self.ready.popleft() for _ in range(count)]
-            self._wanted -= count
-            self._asked -= count
+            self.taken += batches
+            if self.ready and self.ready[0] is batches[0]:
+                for _ in batches:
+                    self.ready.popleft()
+                self._wanted -= len(batches)
+                self._asked -= len(batches)
 
     def commit(self) -> None:
         with self._changed:
@@ -103,16 +108,19 @@ class Reader:
 
         self._wait(is_settled)
 
-    def seek(self, place: Place, state: Any, progress: bool) -> None:
-        self._submit(lambda: self._seek(place, state, progress))
+    def run(self, job: Callable[[], None]) -> None:
+        """Runs `job` on the reader's thread, and waits for it. Afterwards nothing is prefetched until asked for."""
+        with self._changed:
+            self._wanted = self._asked = 0
+        self._submit(job)
         self._wait(lambda: not self._jobs)
         if self.failure is not None:
             raise self.failure
 
-    def save(self) -> None:
-        """Has the source note where it is. If that takes long, its last note will do."""
+    def take_snapshot(self, place: Place) -> None:
+        """Has the source note the way back to `place`. If that takes long, the last snapshot will do."""
         if self.failure is None and not self._jobs:
-            self._submit(self._save)
+            self._submit(lambda: self._take_snapshot(place))
             with self._changed:
                 self._changed.wait_for(lambda: not self._jobs, _SHORT_WAIT)
 
@@ -126,10 +134,11 @@ class Reader:
         self._source.numbers.take_away()
         self.ready.clear()
         self.taken = []
+        self.snapshot = None
 
-    def _allow(self, place: Place, wanted: int, asked: int) -> None:
+    def _allow(self, passes: int, wanted: int, asked: int) -> None:
         with self._changed:
-            self._last_pass = max(self._last_pass, place.passes)
+            self._last_pass = max(self._last_pass, passes)
             self._wanted = max(self._wanted, wanted)
             self._asked = max(self._asked, asked)
             self._wake()
@@ -147,13 +156,15 @@ class Reader:
             if self._thread.ident is None:
                 self._thread.start()
 
-    def _is_complete(self, count: int) -> bool:
-        """Whether `count` batches can be taken, or all that will come of this pass."""
-        if self.failure is not None:
+    def _is_over(self, passes: int) -> bool:
+        with self._changed:
+            return (self.ready[0].place if self.ready else self.cursor.place).passes > passes
+
+    def _has(self, count: int, passes: int) -> bool:
+        """Whether `count` batches can be taken, or all that will come of that pass."""
+        if self.failure is not None or self.cursor.place.passes > passes:
             return True
-        if len(self.ready) >= count and self.ready[count - 1].ends_pass is not None:
-            return True
-        return bool(self.ready) and self.ready[0].place.passes < self._cursor.place.passes
+        return len(self.ready) >= count and self.ready[count - 1].ends_pass is not None
 
     def _wait(self, is_over: Callable[[], bool], timeout: float | None = None) -> None:
         while True:
@@ -168,13 +179,31 @@ class Reader:
 
     # On the reader's thread.
 
+    @property
+    def is_closed(self) -> bool:
+        return self._closed
+
+    def read(self) -> None:
+        """Adds the next batch to `ready`, or finds that the pass has ended."""
+        began = time.monotonic()
+        batch = self.cursor.fetch()
+        if batch is not None:
+            self._seconds_a_batch = time.monotonic() - began
+            batch.leaves = self.send(batch.leaves)
+        with self._changed:
+            self.cursor.count(batch)
+            if batch is not None:
+                self.ready.append(batch)
+            if batch is None or len(self.ready) >= self._awaited:
+                self._changed.notify_all()
+
     def _run(self) -> None:
         with seeds.running_input():
             while self._wait_for_work():
                 with self._source.turn():
                     self._work()
             with self._source.turn():
-                self._cursor.close()
+                self.cursor.close()
                 self._source.close()
 
     def _wait_for_work(self) -> bool:
@@ -194,7 +223,7 @@ class Reader:
                         self._jobs.popleft()
                         self._changed.notify_all()
                 elif self._should_read():
-                    self._read()
+                    self.read()
                 else:
                     break
         except BaseException as error:
@@ -202,54 +231,28 @@ class Reader:
 
     def _should_read(self) -> bool:
         with self._changed:
-            if self.failure is not None or self._cursor.place.passes > self._last_pass:
+            if self.failure is not None or self.cursor.place.passes > self._last_pass:
                 return False
             if len(self.ready) < self._wanted:
                 return True
-            return self._cursor.end_is_in_doubt and len(self.ready) <= self._asked
-
-    def _read(self) -> None:
-        began = time.monotonic()
-        leaves = self._cursor.fetch()
-        if leaves is not None:
-            self._seconds_a_batch = time.monotonic() - began
-            leaves = self._send(leaves)
-        with self._changed:
-            if batch := self._cursor.count(leaves):
-                self.ready.append(batch)
-            if batch is None or len(self.ready) >= self._awaited:
-                self._changed.notify_all()
+            return self.cursor.end_is_in_doubt and len(self.ready) <= self._asked and self._asked > 0
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:
             if self._source.length is None:  # Else the batch in doubt is the last, and fails with the end of its pass.
-                self._cursor.settle_doubt(ends_pass=False)
+                self.cursor.settle_doubt(ends_pass=False)
             self.failure = error
             self._jobs.clear()
             self._changed.notify_all()
 
-    def _seek(self, place: Place, state: Any, progress: bool) -> None:
-        if (start := self._source.seek(place, state)) is not None:
-            self._cursor.jump(start)
-            self.ready.clear()
-        self._wanted = 0
-        self._last_pass = max(self._last_pass, place.passes)
-        title = f"Finding the place in {self._source.name}"
-        with tqdm(desc=title, delay=2, leave=False, disable=None if progress else True) as bar:
-            while not self._closed:
-                if self.ready and self.ready[0].place < place:
-                    self.ready.popleft()
-                    bar.update()
-                elif self._cursor.place <= place:
-                    self._read()
-                else:
-                    return
+    def _take_snapshot(self, place: Place) -> None:
+        snapshot = self._ask_for_snapshot(place)
+        if snapshot is None and self._source.snapshot and self.cursor.place.passes <= self._last_pass:
+            self.read()
+            snapshot = self._ask_for_snapshot(place)
+        self.snapshot = snapshot or self.snapshot
 
-    def _save(self) -> None:
-        if not self._source.save(self._unused(), self._cursor.place) and self._cursor.place.passes <= self._last_pass:
-            self._read()
-            self._source.save(self._unused(), self._cursor.place)
-
-    def _unused(self) -> list[Batch]:
+    def _ask_for_snapshot(self, place: Place) -> Any:
         with self._changed:
-            return [*self.taken, *self.ready]
+            prefetched = [batch for batch in (*self.taken, *self.ready) if batch.place >= place and batch.own_rows]
+        return self._source.snapshot and self._source.snapshot(prefetched, self.cursor.place)

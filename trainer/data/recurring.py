@@ -44,7 +44,7 @@ class Recurring:
 
     def _count(self, shapes: str, place: Place) -> None:
         self._total += 1
-        self._uncounted = Place(place.passes, place.position + 1)
+        self._uncounted = Place(place.passes, place.position + 1, 0)
         if shapes not in self._counts and len(self._counts) == _MOST_COUNTED:
             return
         self._counts[shapes] = self._counts.get(shapes, 0) + 1

@@ -1,10 +1,14 @@
-"""What a kind of ready-made batches must do to become a stream. A new kind of input is a subclass of `Source`."""
+"""The input protocol. A source is an iterator over this host's batches, pass after pass.
+
+A new kind of input is a subclass of `Source` that defines `read`, and a branch in `data/opening.py`. That alone
+resumes, by reading the present pass again. With `get_state` and `set_state` it resumes without reading.
+"""
 
 import abc
 import collections
 import contextlib
 import zlib
-from collections.abc import Generator, Sequence
+from collections.abc import Callable, Generator, Sequence
 from typing import Any, NamedTuple
 
 import attrs
@@ -16,12 +20,24 @@ from trainer.backend import seeds
 
 class Place(NamedTuple):
     passes: int
-    """The whole passes before it."""
+    """The whole passes before it,"""
     position: int
-    """The batches before it in its own pass."""
+    """the batches before it in its own pass,"""
+    examples: int = 0
+    """and the examples in those. A run resumes by this count, so its batch size may change."""
 
 
-START = Place(0, 0)
+START = Place(0, 0, 0)
+
+
+class OwnRows(NamedTuple):
+    """What `read` may yield for examples with an index, of which each host loads its own part of a global batch."""
+
+    batch: Any
+    numbers: np.ndarray
+    """Their indices. None at all where the global batch is too short to reach this host; `batch` is then padding."""
+    rows: int
+    """Those of the global batch."""
 
 
 @attrs.define(eq=False)
@@ -30,36 +46,116 @@ class Batch:
     leaves: list[Any]
     ends_pass: bool | None
     """None until the source has been asked for the next one."""
+    rows: int = 0
+    """By how many examples it moves the place."""
+    own_rows: int = 0
+    """How many of them are in `leaves`. With none, the leaves are padding."""
+    state: Any = None
+    """The source's, just after this batch."""
+    numbers: np.ndarray | None = None
+    """The index of each row, where examples have one."""
+
+    @property
+    def end(self) -> Place:
+        passes, position, examples = self.place
+        return Place(passes, position + 1, examples + self.rows)
 
     @property
     def next_place(self) -> Place:
-        passes, position = self.place
-        return Place(passes + 1, 0) if self.ends_pass else Place(passes, position + 1)
+        return Place(self.place.passes + 1, 0, 0) if self.ends_pass else self.end
+
+
+@attrs.frozen(kw_only=True)
+class Description:
+    """What the checks ask about the data. A source may leave any of it out. What is costly is a function."""
+
+    caveats: list[str] = attrs.Factory(list)
+    """Why a resumed run would not see the very same batches."""
+    identity: dict[str, Any] = attrs.Factory(dict)
+    """What must stay the same for a saved place to keep its meaning."""
+    checksum: Callable[[], int | None] = lambda: None
+    """Of all the data, where that can be had without a pass."""
+    fingerprint: Callable[[], int | None] = lambda: None
+    """A checksum that workers share if they draw the same examples, for when their batches cannot be compared."""
+    first_rows: Callable[[], list[np.ndarray]] = list
+    """A few of each array, before any shuffling."""
 
 
 class Source(abc.ABC):
-    """`read`, `seek`, `save` and `close` run on the reader's thread, inside a `turn`."""
+    """Its methods run on the reader's thread, inside `turn`, unless they say otherwise."""
 
-    spec: Any
-    length: int | None
-    endless: bool
-    batch_size: int | None
-
-    lead: int | None = None
-    """How many batches past a hook it is read. None for any number, where no hook can change it."""
-    shards = 1
+    spec: Any = None
+    """The shapes and types of a batch. None takes them from the first."""
+    batch_size: int | None = None
+    length: int | None = None
+    """Batches in a pass, where known."""
+    endless = False
+    max_prefetch: int | None = 2
+    """Most batches to read past a hook. None for no limit, where no hook can change the data."""
     varies = True
     """Whether one pass may differ from another."""
-    saves = False
-    """Whether `save` has anything to do."""
+    noisy = False
+    """Whether two readers that draw the same examples may still see different values."""
+    usual_rows: int | None = None
+    """This host's rows in a full batch, where the first batch to be read may be a short one."""
+
+    snapshot: Callable[[Sequence[Batch], Place], Any] | None = None
+    """In place of `get_state`, for a state that is too costly to take with each batch.
+
+    It is called at a checkpoint, with the batches that were prefetched and the place after them, and returns a state
+    that leads back to the first of those. It returns None at a bad moment; the snapshot before is then kept.
+    """
 
     def __init__(self, name: str, seed: int, training: bool) -> None:
         self.name = name
         self.training = training
-        self.numbers = seeds.Own()
+        self.numbers = seeds.SplitRng()
         self.warnings: collections.deque[str] = collections.deque()
         """For the training thread to give, as only that knows the user's line."""
         self._seed = seed
+
+    @abc.abstractmethod
+    def read(self, start: Place) -> Generator[Any, None, None]:
+        """The rest of a pass, from its start or from where `set_state` went.
+
+        A batch is a structure of tensors, or the flat list of them if there is a `spec`.
+        """
+
+    def get_state(self) -> Any:
+        """Called after each batch, so it must be cheap."""
+        return None
+
+    def set_state(self, place: Place, state: Any) -> Place | None:
+        """Goes to `place`, or to some place before it, without reading. Returns where that is, or None if it stays.
+
+        At most the first batch has been read by then. The stream reads on to `place`, and counts examples as it does.
+        """
+        return Place(place.passes, 0, 0) if place.passes else None
+
+    def rereads(self, before: Place, place: Place) -> bool:
+        """Whether a resume at `place` should read the batch `before` it, to see if that is still the same."""
+        return before.passes == place.passes
+
+    def describe(self) -> Description:
+        """On the training thread."""
+        return Description()
+
+    def begin_pass(self, number: int) -> None:  # noqa: B027
+        """On the training thread, before anything of that pass is read. A resumed run skips numbers."""
+
+    def end_pass(self, number: int) -> None:  # noqa: B027
+        """On the training thread, once the last step of that pass has run."""
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        """On the training thread, around hooks, once the reader stands still."""
+        return contextlib.nullcontext()
+
+    def turn(self) -> contextlib.AbstractContextManager[None]:
+        """Inside it the global RNGs are this split's own."""
+        return self.numbers.turn()
+
+    def close(self) -> None:  # noqa: B027
+        """It is called once, and may be stuck for good."""
 
     def seeds_for(self, *numbers: int) -> tuple[int, ...]:
         """Other ones for each split."""
@@ -67,71 +163,18 @@ class Source(abc.ABC):
             return self._seed, *numbers
         return self._seed, *numbers, zlib.crc32(self.name.encode())
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
-        """Inside it the global random numbers are the split's own, and outside it the user's code does not run."""
-        return self.numbers.turn()
-
-    @abc.abstractmethod
-    def read(self, start: Place) -> Generator[list[Any], None, None]:
-        """The rest of a pass, each batch as a list of its leaves. It starts at a pass's start or where `seek` said."""
-
-    @abc.abstractmethod
-    def seek(self, place: Place, state: Any) -> Place | None:
-        """Goes as near to `place` as it can without reading, given `get_state(place)`, and says where that is.
-
-        Only the first batch can have been read before. None is for reading on from the start of the run.
-        """
-
-    @property
-    def noisy(self) -> bool:
-        """Whether two readers that draw the same examples may still see different values."""
-        return False
-
-    def rereads(self, before: Place, place: Place) -> bool:
-        """Whether a resume at `place` should read the batch `before` it, to see if that is still the same."""
-        return True
-
-    def save(self, unused: Sequence[Batch], end: Place) -> bool:
-        """Notes the way back to the batches that are read but `unused`. The next to be read is at `end`.
-
-        It returns False if this is a bad moment, and then keeps its last note.
-        """
-        raise NotImplementedError
-
-    def get_state(self, place: Place) -> Any:
-        return None
-
-    def spec_of(self, leaves: list[Any]) -> Any:
-        """`spec`, loosened if need be to fit the batch."""
-        return self.spec
-
-    def caveats(self) -> list[str]:
-        return []
-
-    def held(self) -> contextlib.AbstractContextManager[None]:
-        """Around hooks, once the reader stands still."""
-        return contextlib.nullcontext()
-
-    def contents(self) -> int | None:
-        """As `Stream.contents`."""
-        return None
-
-    def fingerprint(self) -> int | None:
-        """For a `noisy` source, a checksum that workers share if they draw the same examples."""
-        return None
-
-    def first_rows(self) -> list[np.ndarray]:
-        """As `Stream.first_rows`."""
-        return []
-
-    def close(self) -> None:  # noqa: B027
-        """It is called once, and may be stuck for good."""
+    def reseed(self, *numbers: int) -> None:
+        """Makes the draws from `np.random` and `random` that follow depend on these numbers alone."""
+        self.numbers.renew()
+        seeds.reseed(*self.seeds_for(*numbers))
 
 
-def any_rows(leaf: Any) -> tf.TypeSpec:
-    """The spec of a tensor or of a spec, with its number of rows left open."""
+def with_rows(leaf: Any, rows: int | None = None) -> tf.TypeSpec:
+    """The spec of a tensor or of a spec, with another number of rows. A scalar stays one."""
     spec = leaf if isinstance(leaf, tf.TypeSpec) else tf.type_spec_from_value(leaf)
-    shape = None if spec.shape.rank is None else [None, *spec.shape[1:]]
+    if not spec.shape.rank:
+        return spec
+    shape = [rows, *spec.shape[1:]]
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
     if isinstance(spec, tf.SparseTensorSpec):

@@ -3,7 +3,7 @@
 import contextlib
 import zlib
 from collections.abc import Sequence
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, NamedTuple, Protocol
 
 import attrs
 import keras
@@ -11,6 +11,24 @@ import numpy as np
 import tensorflow as tf
 
 FIRST_ROWS = 4
+
+
+class HostRows(NamedTuple):
+    """Traced: this host's part of a global batch."""
+
+    batch: Any
+    counts: tf.Tensor
+    """Each host's rows. Where this host has none, `batch` is padding."""
+    is_even: bool
+    """Whether every replica of every host gets a row."""
+
+
+class OpenBatch(NamedTuple):
+    """A batch of a step that has begun."""
+
+    tensors: Any
+    row_numbers: np.ndarray | None
+    """For examples, each row's index in what `data` returned."""
 
 
 @attrs.frozen
@@ -26,10 +44,14 @@ class Form:
     spec: Any = attrs.field(eq=False)
     usual: bool = True
     """False for the odd batch out, such as an epoch's last, which is not worth compiling for."""
+    hosts: Literal["even", "uneven"] | None = None
+    """None where the page has whole global batches. Else it has this host's rows, and last a matrix of counts."""
     _text: str = attrs.field(init=False, default=attrs.Factory(lambda self: repr(self.spec), takes_self=True))
 
     def batch(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
-        """Traced: one batch of a page."""
+        """Traced: what this host has of one batch of a page."""
+        if self.hosts:
+            tensors = tensors[:-1]
         if self.layout == "boxed":
             with tf.device("CPU:0"):
                 box = [tf.gather(tensors[0], index)]
@@ -39,6 +61,11 @@ class Form:
             *tensors, order = tensors
             index = tf.gather(order, index)
         return tf.nest.pack_sequence_as(self.spec, [tf.gather(tensor, index) for tensor in tensors])
+
+    def to_divide(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
+        """Traced: what the replicas' shares are cut from. It is a global batch or `HostRows`."""
+        batch = self.batch(tensors, index)
+        return HostRows(batch, tf.gather(tensors[-1], index), self.hosts == "even") if self.hosts else batch
 
 
 @attrs.frozen(eq=False)
@@ -50,13 +77,13 @@ class Page:
     start: int
     count: int
     ends_pass: bool
-    order: np.ndarray | None = None
-    """For arrays, the row numbers of the page's batches, a line for each."""
+    order: np.ndarray | Sequence[np.ndarray] | None = None
+    """For examples, the row numbers of the page's batches, a line for each."""
     recurs: bool = False
     """For boxed batches, whether their shapes come often enough to be worth compiling for."""
 
     def row_numbers(self, index: int) -> np.ndarray | None:
-        """For arrays, where in the user's data the rows of the page's batch `index` are. Its first batch is 0."""
+        """For examples, where in the user's data the rows of the page's batch `index` are. Its first batch is 0."""
         return None if self.order is None else self.order[index]
 
 
@@ -71,6 +98,16 @@ class Stream(Protocol):
     batch_size: int | None
     frames: list[list[str]]
     """The column labels of each DataFrame."""
+    uses_batch_size: bool
+    """Whether the Trainer's `batch_size` makes the batches."""
+    state_is_local: bool
+    """Whether `get_state` differs from host to host."""
+    waited_seconds: float
+    """How long the caller has waited for this host's input, in all."""
+
+    @property
+    def batches_left(self) -> int | None:
+        """In the present pass, where known."""
 
     def peek(self) -> Any:
         """The next batch, which stays the next."""
@@ -83,6 +120,9 @@ class Stream(Protocol):
 
     def commit(self) -> None:
         """Says that no batch taken so far will be called `unread`."""
+
+    def finish_pass(self) -> None:
+        """Says that the last batch of a training pass has run."""
 
     def hold(self) -> contextlib.AbstractContextManager[None]:
         """Inside it the data's Python code stands still, at a place that follows from the batches taken."""
@@ -117,6 +157,22 @@ def rows(batch: Any) -> Any:
     if leaf.shape.rank and leaf.shape[0] is not None:
         return leaf.shape[0]
     return leaf.nrows(tf.int32) if isinstance(leaf, tf.RaggedTensor) else tf.shape(leaf)[0]
+
+
+def cut(batch: Any, start: Any, stop: Any) -> Any:
+    """Rows `start` to `stop` of a batch."""
+
+    def one(tensor: Any) -> Any:
+        if isinstance(tensor, tf.SparseTensor):
+            begin, size = tf.cast([start], tf.int64), tf.cast([stop - start], tf.int64)
+            rest = tensor.dense_shape[1:]
+            part = tf.sparse.slice(tensor, tf.concat([begin, 0 * rest], 0), tf.concat([size, rest], 0))
+            if not tf.executing_eagerly():
+                part.set_shape([None, *tensor.shape[1:]])
+            return part
+        return tensor if tensor.shape.rank == 0 else tensor[start:stop]
+
+    return tf.nest.map_structure(one, batch)
 
 
 def to_floatx(tensor: Any) -> Any:

@@ -5,8 +5,7 @@ from typing import Any
 import attrs
 import tensorflow as tf
 
-from trainer.checks.divergence import Batch
-from trainer.data import Page, Stream
+from trainer.data import OpenBatch, Page, Stream
 
 
 class Feed:
@@ -19,12 +18,12 @@ class Feed:
     def open_count(self) -> int:
         return sum(page.count for page in self._open)
 
-    def open_batches(self) -> list[Batch]:
+    def open_batches(self) -> list[OpenBatch]:
         batches = []
         for page in self._open:
             for index in range(page.count):
                 tensors = page.form.batch(page.tensors, tf.constant(page.start + index))
-                batches.append(Batch(tensors, page.row_numbers(index)))
+                batches.append(OpenBatch(tensors, page.row_numbers(index)))
         return batches
 
     def next_page(self, limit: int) -> Page:

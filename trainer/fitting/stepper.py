@@ -1,5 +1,8 @@
 """Feeds the compiled loop, and always comes to rest between two steps, whatever goes wrong."""
 
+import time
+import weakref
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +27,10 @@ class Block(NamedTuple):
     ended_pass: bool = False
     error: Exception | None = None
     """What the input or a schedule raised after these steps."""
+    input_seconds: float = 0.0
+    """Spent waiting for this host's input."""
+    compiling_seconds: float = 0.0
+    """Spent on tracing a new form of page, and on its first call."""
 
     @property
     def steps(self) -> int:
@@ -44,6 +51,7 @@ class _Job(NamedTuple):
     closes: np.ndarray
     plan: np.ndarray
     reported: np.ndarray
+    is_first_call: bool
 
 
 class Stepper:
@@ -53,16 +61,19 @@ class Stepper:
         self._accumulate, self._epochs_are_passes = accumulate, epochs_are_passes
         self.is_torn = False
         """Whether the compiled loop has raised, so that the variables may be in the middle of a step."""
+        self._called: weakref.WeakSet[Callable] = weakref.WeakSet()  # The traced loops that have run.
+        self._compiling_seconds = 0.0
 
     def advance(self, step: int, count: int, epoch: int, rate_scale: float) -> Block:
         """Takes `count` steps, or fewer if the epoch ends, a step is bad, or the input or a schedule raises.
 
         After a bad step, call `skip` or `take_back`.
         """
-        columns = self._learner.records
-        lines = [np.zeros((0, columns.width), np.float32)]
-        reported = [np.zeros((0, len(self._learner.planner.reported_names)))]
+        columns, stream = self._learner.records, self.feed.stream
+        lines: list[np.ndarray] = []  # One for each batch, as in `reported`.
+        reported: list[np.ndarray] = []
         edges, ended_pass, is_bad, error = [0], False, False, None
+        waited, self._compiling_seconds = stream.waited_seconds, 0.0
         while len(edges) <= count and not ended_pass and not is_bad:
             done = len(edges) - 1
             try:
@@ -72,18 +83,40 @@ class Stepper:
                 self.take_back()
                 break
             its_lines = self._run(job)
-            ran = len(its_lines)
-            is_bad = bool(columns.unpack(its_lines[-1]).bad)
+            ran, last = len(its_lines), columns.unpack(its_lines[-1])
+            runs_again = bool(last.again)  # The device asks for that, as after a float16 overflow.
+            is_bad = bool(last.bad) and not runs_again
             ends = np.flatnonzero(job.closes[:ran]) + 1
-            good_ends = ends[:-1] if is_bad else ends
+            good_ends = ends[:-1] if is_bad or runs_again else ends
             self.feed.move_on(ran, used_up=int(good_ends.max(initial=0)))
-            edges += (sum(map(len, lines)) + ends).tolist()
-            lines.append(its_lines)
-            reported.append(job.reported[:ran])
-            ended_pass = self._epochs_are_passes and job.page.ends_pass and ran == job.page.count
+            edges += (len(lines) + (good_ends if runs_again else ends)).tolist()
+            lines.extend(its_lines)
+            reported.extend(job.reported[:ran])
+            if runs_again:
+                del lines[edges[-1] :], reported[edges[-1] :]
+                self.take_back()
+            elif job.page.ends_pass and ran == job.page.count:
+                ended_pass = self._epochs_are_passes
+                try:
+                    stream.finish_pass()
+                except Exception as raised:
+                    error = raised
+                    if not is_bad:
+                        self.take_back()
+                    break
 
-        records = columns.unpack(np.concatenate(lines)[: edges[-1]])
-        return Block(records, np.concatenate(reported)[: edges[-1]], np.array(edges), ended_pass, error)
+        def table(rows: list[np.ndarray], width: int) -> np.ndarray:
+            return np.array(rows[: edges[-1]]).reshape(edges[-1], width)
+
+        return Block(
+            columns.unpack(table(lines, columns.width)),
+            table(reported, len(self._learner.planner.reported_names)),
+            np.array(edges),
+            ended_pass,
+            error,
+            stream.waited_seconds - waited,
+            self._compiling_seconds,
+        )
 
     def skip(self) -> None:
         self._learner.skip_step()
@@ -105,11 +138,19 @@ class Stepper:
         if self._epochs_are_passes and page.ends_pass:
             closes[-1] = True  # An epoch's last step takes what is left.
         plan, reported = self._learner.planner.plan(step + steps, places == 0, closes, epoch, rate_scale)
-        self._learner.blocks.function(page, plan)  # A trace that fails has run nothing.
-        return _Job(page, closes, plan, reported)
+        began = time.monotonic()
+        function = self._learner.blocks.function(page, plan)  # A trace that fails has run nothing.
+        is_first_call = self._learner.mode != "eager" and function not in self._called
+        if is_first_call:
+            self._called.add(function)
+            self._compiling_seconds += time.monotonic() - began
+        return _Job(page, closes, plan, reported, is_first_call)
 
     def _run(self, job: _Job) -> np.ndarray:
+        began = time.monotonic()
         self.is_torn = True
         (lines,) = self._learner.blocks.run(job.page, job.plan)
         self.is_torn = False
+        if job.is_first_call:
+            self._compiling_seconds += time.monotonic() - began
         return lines

@@ -37,7 +37,7 @@ class PageLoop:
 
         def shares_of(index: Any) -> list[Share]:
             with self.replicas.on_host():  # Or the gather goes to the first accelerator, and the whole page with it.
-                return self.replicas.shares(self.form.batch(tensors, start + index))
+                return self.replicas.shares(self.form.to_divide(tensors, start + index))
 
         def next_batch(done: tf.Tensor, _: Any, lists: list[tf.TensorArray]) -> Any:
             shares = staging.take() if staging else shares_of(done)

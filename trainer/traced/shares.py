@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 import tensorflow as tf
 
-from trainer.data.stream import rows
+from trainer.data.stream import HostRows, cut, rows
 
 
 class Share(NamedTuple):
@@ -22,6 +22,8 @@ class Share(NamedTuple):
     """1 where the last row is the next replica's, and only here to give all one shape. Empty if that cannot be."""
     copies: Any = ()
     """Its length is how many replicas have these rows. A TPU's compiler knows a length, and would not know a value."""
+    busy: Any = ()
+    """Where hosts have too few rows to go round: for each replica, whether it has any. The others get padding."""
 
 
 @attrs.frozen
@@ -35,6 +37,9 @@ class Division:
     """Whether the user's code talks to the other replicas, as synchronized BatchNormalization does."""
 
     def share(self, batch: Any, replica: int) -> Share:
+        """`batch` is a global one, or the `HostRows` of the replica's host."""
+        if isinstance(batch, HostRows):
+            return self._share_of_host(batch, replica)
         size = rows(batch)
         start, stop, counted = self._place(size, replica)
         spare_rows: Any = ()
@@ -46,6 +51,22 @@ class Division:
         copies = tf.zeros([self.replicas // self._parts(size)], tf.int32)
         counted, size = tf.convert_to_tensor(counted), tf.convert_to_tensor(size)
         return Share(cut(batch, start, stop), counted, size, tf.constant(replica), spare_rows, copies)
+
+    def _share_of_host(self, host_rows: HostRows, replica: int) -> Share:
+        batch, counts, is_even = host_rows
+        local = self.replicas // counts.shape[0]
+        host, place = divmod(replica, local)
+        size = rows(batch) if is_even else counts[host]
+        start, stop = size * place // local, size * (place + 1) // local
+        counted, busy = tf.constant(1), ()
+        if not is_even:
+            edges = counts[:, None] * tf.range(local + 1) // local
+            busy = tf.reshape(edges[:, 1:] > edges[:, :-1], [-1])
+            counted = _one_if(stop > start)
+            if not self.has_collectives:  # Much code fails on an empty batch, but padding would reach other replicas.
+                stop = tf.maximum(stop, start + 1)
+        copies = tf.zeros([1], tf.int32)
+        return Share(cut(batch, start, stop), counted, tf.reduce_sum(counts), tf.constant(replica), (), copies, busy)
 
     def without_repeats(self, outputs: tf.Tensor, size: Any) -> tf.Tensor:
         """From all the replicas' outputs, one after another, those of the batch's own rows."""
@@ -82,6 +103,8 @@ class Division:
 
 def on_own_rows(compute: Callable[[Share], Any], share: Share) -> Any:
     """On a replica: `compute` never sees a spare row. It is traced with and without one, so each shape is static."""
+    if tf.is_tensor(share.busy):
+        return tf.nest.map_structure(lambda result: _zero_unless(share.counted > 0, result), compute(share))
     if not tf.is_tensor(share.spare_rows):
         return compute(share)
     size = rows(share.batch)
@@ -89,19 +112,11 @@ def on_own_rows(compute: Callable[[Share], Any], share: Share) -> Any:
     return tf.cond(share.spare_rows > 0, lambda: compute(shorter), lambda: compute(share))
 
 
-def cut(batch: Any, start: Any, stop: Any) -> Any:
-    """Rows `start` to `stop` of a batch."""
-
-    def one(tensor: Any) -> Any:
-        if isinstance(tensor, tf.SparseTensor):
-            begin, size = tf.cast([start], tf.int64), tf.cast([stop - start], tf.int64)
-            rest = tensor.dense_shape[1:]
-            part = tf.sparse.slice(tensor, tf.concat([begin, 0 * rest], 0), tf.concat([size, rest], 0))
-            part.set_shape([None, *tensor.shape[1:]])
-            return part
-        return tensor if tensor.shape.rank == 0 else tensor[start:stop]
-
-    return tf.nest.map_structure(one, batch)
+def _zero_unless(condition: tf.Tensor, result: Any) -> Any:
+    """Padding may give NaN, which no factor of zero removes."""
+    if isinstance(result, tf.IndexedSlices):
+        return tf.IndexedSlices(_zero_unless(condition, result.values), result.indices, result.dense_shape)
+    return None if result is None else tf.where(condition, result, tf.zeros_like(result))
 
 
 def _one_if(condition: Any) -> Any:

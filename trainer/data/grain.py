@@ -1,0 +1,52 @@
+"""What a Grain dataset says about itself. Its iterators have a state, so they need no more than `own_state`."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+
+def is_dataset(data: Any) -> bool:
+    return hasattr(data, "parents") and hasattr(data, "random_map")
+
+
+def has_index(data: Any) -> bool:
+    """Whether it is a `MapDataset`."""
+    return is_dataset(data) and hasattr(data, "to_iter_dataset")
+
+
+def has_stage(data: Any, word: str) -> bool:
+    return word in type(data).__name__ or any(has_stage(parent, word) for parent in data.parents)
+
+
+def is_endless(data: Any) -> bool:
+    if has_index(data):
+        return len(data) == sys.maxsize
+    return bool(data.parents) and "Limit" not in type(data).__name__ and all(map(is_endless, data.parents))
+
+
+def length(data: Any) -> int | None:
+    return len(data) if has_index(data) and not is_endless(data) and not has_stage(data, "Filter") else None
+
+
+class ByIndex(Iterator[Any]):
+    """One pass over a `MapDataset`. Its own iterator would repeat the first epoch's order and random numbers."""
+
+    def __init__(self, dataset: Any, epoch: int) -> None:
+        self._dataset = dataset
+        self._length = len(dataset)
+        self._offset = 0 if is_endless(dataset) else epoch * self._length
+        self._index = 0
+
+    def __next__(self) -> Any:
+        while self._index < self._length:
+            item = self._dataset[self._offset + self._index]
+            self._index += 1
+            if item is not None:  # What a filter has dropped.
+                return item
+        raise StopIteration
+
+    def get_state(self) -> int:
+        return self._index
+
+    def set_state(self, index: int) -> None:
+        self._index = index

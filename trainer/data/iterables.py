@@ -1,0 +1,203 @@
+"""Any iterable as a source: a generator, a PyTorch `DataLoader`, a Grain dataset, an `IterableDataset`.
+
+It gives batches, or with a batch size examples. It resumes by its own state, or by reading the present pass again.
+"""
+
+import contextlib
+import copy
+import dataclasses
+import math
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.data import arrays, collate, grain, hugging_face, items, own_state, pytorch, sparse
+from trainer.data.source import Description, Place, Source
+from trainer.data.stream import FIRST_ROWS
+
+_END = object()
+
+
+def is_iterable(data: Any, name: str) -> bool:
+    """Whether it is read from start to end, and not by index."""
+    if grain.is_dataset(data):
+        return True
+    if isinstance(data, str | bytes | Mapping | tuple | list | range | set) or hasattr(data, "__array__"):
+        return False
+    return isinstance(data, Iterable) and not sparse.is_sparse(data) and not items.has_items(data, name)
+
+
+def makes_batches(data: Any) -> bool:
+    """Whether it is known to, so that a batch size is meant for another split."""
+    if pytorch.is_loader(data):
+        return data.batch_sampler is not None
+    return grain.is_dataset(data) and grain.has_stage(data, "Batch")
+
+
+class IterableSource(Source):
+    def __init__(
+        self,
+        data: Any,
+        name: str,
+        seed: int,
+        training: bool,
+        rules: arrays.Rules,
+        batch_size: int | None,
+        reopen: Callable[[], Any] | None,
+    ) -> None:
+        """`reopen` makes the data anew, for one that can be read only once."""
+        super().__init__(name, seed, training)
+        self._data, self._reopen = data, reopen
+        self.batch_size = self.usual_rows = batch_size
+        self._collator = collate.Collator(name, rules) if batch_size else None
+        self._rules = dataclasses.replace(rules, allow_nan=True)  # A ready-made batch may mark missing targets so.
+        self.endless = grain.is_dataset(data) and grain.is_endless(data)
+        if (length := _length(data)) is not None:
+            self.length = math.ceil(length / (batch_size or 1))
+        self._loader = pytorch.LoaderEpochs(data) if pytorch.is_loader(data) else None
+        self._torch = pytorch.TorchRng()
+        self._uses_state = training and not (hugging_face.is_stream(data) and hugging_face.has_shuffle_buffer(data))
+        self._passes_begun = 0
+        self._state: dict[str, Any] | None = None  # After the newest batch.
+        self._to_load: dict[str, Any] | None = None
+        self._short_batch_at: Place | None = None
+        self._first_rows: list[np.ndarray] = []
+
+    def begin_pass(self, number: int) -> None:
+        if number and isinstance(self._data, Iterator) and self._reopen:
+            self._data = self._reopen()
+
+    def read(self, start: Place) -> Generator[Any, None, None]:
+        saved, self._to_load = self._to_load, None
+        with self._torch.turn():
+            self._catch_up(start.passes)
+            iterator, stateful = self._begin(start.passes, saved)
+        passes, position, examples = start
+        has_ended = bool(saved and saved["ended"])
+        while not has_ended:
+            with self._torch.turn():
+                if stateful and position:  # Its state does not hold the global RNGs.
+                    self._reseed(passes, position)
+                batch, has_ended = self._next_batch(iterator, Place(passes, position, examples))
+            if batch is None:
+                return
+            position, examples = position + 1, examples + self._rows(batch)
+            self._state = stateful and self._state_of(stateful, Place(passes, position, examples), has_ended)
+            yield batch
+
+    def get_state(self) -> Any:
+        return self._state
+
+    def set_state(self, place: Place, state: Any) -> Place | None:
+        if state and self._uses_state and (self._collator or state["batch_size"] == self.batch_size):
+            start = Place(*state["place"])
+            if state["batch_size"] != self.batch_size:
+                start = start._replace(position=math.ceil(start.examples / (self.batch_size or 1)))
+            # At the end of a pass, an iterable may carry something over to the next. An iterator is made anew.
+            if start.passes == place.passes or not isinstance(self._data, Iterator):
+                self._to_load = state
+                return start
+        self._short_batch_at = place
+        return super().set_state(place, None)
+
+    def rereads(self, before: Place, place: Place) -> bool:
+        return self._state is None and before.passes == place.passes
+
+    def describe(self) -> Description:
+        return Description(first_rows=lambda: self._first_rows)
+
+    def close(self) -> None:
+        if self._loader:
+            self._loader.close()
+
+    def _begin(self, passes: int, saved: dict[str, Any] | None) -> tuple[Iterator[Any], own_state.Stateful | None]:
+        data, epoch = self._data, passes if self.training else 0
+        self._passes_begun = passes + 1
+        self._reseed(passes)
+        if hugging_face.is_stream(data):
+            data = copy.copy(data)  # A state that it has loaded would stick.
+        if self._loader:
+            self._loader.begin(epoch)
+        elif hasattr(data, "set_epoch"):
+            data.set_epoch(epoch)
+        # A state is kept by the iterable, which loads it before it is begun, or else by its iterator.
+        stateful = own_state.of(data) if self._uses_state else None
+        if saved and stateful:
+            stateful.set(own_state.decoded(saved["own"]))
+        iterator = grain.ByIndex(data, epoch) if grain.has_index(data) else iter(data)
+        if self._uses_state and not stateful and (stateful := own_state.of(iterator)) and saved:
+            stateful.set(own_state.decoded(saved["own"]))
+        if saved and not stateful:
+            raise ValueError(
+                f"{self.name} had a state of its own, and now has none, so its place is lost. Put the data back, or "
+                "branch into a new run_dir with start_from."
+            )
+        return iterator, stateful
+
+    def _catch_up(self, passes: int) -> None:
+        """After a resume. An iterable that shuffles with an RNG of its own must begin each pass that was skipped."""
+        data = self._data
+        knows_epochs = self._loader or grain.is_dataset(data) or hasattr(data, "set_epoch") or own_state.of(data)
+        if not knows_epochs and not isinstance(data, Iterator):
+            for skipped in range(self._passes_begun, passes):
+                next(self._begin(skipped, None)[0], None)
+
+    def _next_batch(self, iterator: Iterator[Any], place: Place) -> tuple[Any, bool]:
+        """Also says whether the iterator has ended."""
+        if self._collator is None:
+            batch = self._next(iterator, f"batch {place.position}")
+            if batch is _END:
+                return None, True
+            return collate.batch_tensors(batch, f"batch {place.position} of {self.name}", self._rules), False
+        size, target = self.batch_size or 1, self._short_batch_at
+        if target and target.passes == place.passes and target.examples > place.examples:
+            size = (target.examples - place.examples) % size or size  # So that a full batch starts at the target.
+        examples = []
+        for number in range(place.examples, place.examples + size):
+            if (example := self._next(iterator, f"example {number}", collate.copied)) is _END:
+                break
+            examples.append(example)
+        numbers = range(place.examples, place.examples + len(examples))
+        return collate.tensors(self._collator.stack(examples, numbers)) if examples else None, len(examples) < size
+
+    def _next(self, iterator: Iterator[Any], what: str, convert: Callable[[Any], Any] | None = None) -> Any:
+        try:
+            item = next(iterator, _END)
+            return convert(item) if convert and item is not _END else item
+        except Exception as error:
+            error.add_note(f"It was raised by {what} of {self.name}.")
+            raise
+
+    def _rows(self, batch: Any) -> int:
+        leaves = tf.nest.flatten(batch)
+        if self.spec is None:
+            if not all(leaf.shape.rank for leaf in leaves):
+                shapes = ", ".join(str(leaf.shape) for leaf in leaves)
+                raise ValueError(
+                    f"{self.name} gives the shapes {shapes}, which look like one example and not like a batch. "
+                    "Give the Trainer a batch_size, and it batches them."
+                )
+            self._first_rows = [leaf[:FIRST_ROWS].numpy() for leaf in leaves if isinstance(leaf, tf.Tensor)]
+        return leaves[0].shape[0]
+
+    def _state_of(self, stateful: own_state.Stateful, place: Place, has_ended: bool) -> dict[str, Any] | None:
+        with contextlib.suppress(TypeError):  # Then it resumes by reading.
+            own = own_state.encoded(stateful.get())
+            size = self.batch_size or place.examples  # The first batch tells it.
+            return {"own": own, "place": list(place), "ended": has_ended, "batch_size": size}
+        return None
+
+    def _reseed(self, *numbers: int) -> None:
+        self.reseed(*numbers)
+        self._torch.reseed(self.seeds_for(*numbers))
+
+
+def _length(data: Any) -> int | None:
+    if grain.is_dataset(data):
+        return grain.length(data)
+    try:
+        return len(data) or None
+    except TypeError:  # As a DataLoader over an IterableDataset raises.
+        return None

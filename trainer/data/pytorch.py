@@ -1,0 +1,71 @@
+"""Seeds PyTorch's RNGs, where the user's program has imported it, so that its shuffles and transforms resume."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from trainer.backend import seeds
+
+
+class TorchRng:
+    """The state of PyTorch's global RNG for one split."""
+
+    def __init__(self) -> None:
+        self._generator = getattr(sys.modules.get("torch"), "default_generator", None)
+        self._state: Any = None
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        if self._generator is None:
+            yield
+            return
+        displaced = self._generator.get_state()
+        if self._state is not None:
+            self._generator.set_state(self._state)
+        try:
+            yield
+        finally:
+            self._state = self._generator.get_state()
+            self._generator.set_state(displaced)
+
+    def reseed(self, numbers: tuple[int, ...]) -> None:
+        """Call it inside a `turn`."""
+        if self._generator is not None:
+            self._generator.manual_seed(seeds.derived(*numbers))
+
+    def position(self) -> bytes:
+        return b"" if self._generator is None else self._generator.get_state().numpy().tobytes()
+
+
+@contextlib.contextmanager
+def seeded_by(seed: int) -> Iterator[None]:
+    """Around `module.data`, so that `random_split` cuts the rows in the same way in each call."""
+    rng = TorchRng()
+    with rng.turn():
+        rng.reseed((seed,))
+        yield
+
+
+def is_loader(data: Any) -> bool:
+    return hasattr(data, "batch_sampler") and hasattr(data, "collate_fn")
+
+
+class LoaderEpochs:
+    """Makes what a `DataLoader` draws in a pass follow from the number of the pass, and not from the passes before."""
+
+    def __init__(self, loader: Any) -> None:
+        samplers: list[Any] = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
+        self._counting = [each for each in (*samplers, loader.dataset) if hasattr(each, "set_epoch")]
+        generators: list[Any] = [getattr(each, "generator", None) for each in (loader, *samplers)]
+        self._seeds = {each: each.initial_seed() for each in generators if hasattr(each, "initial_seed")}
+
+    def begin(self, number: int) -> None:
+        for each in self._counting:
+            each.set_epoch(number)
+        for generator, seed in self._seeds.items():
+            generator.manual_seed(seeds.derived(seed, number) if number else seed)
+
+    def close(self) -> None:
+        for generator, seed in self._seeds.items():
+            generator.manual_seed(seed)
