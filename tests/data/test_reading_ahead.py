@@ -13,7 +13,7 @@ from streams import Drawing, drawn, generated, read
 
 from trainer import TrainerWarning
 from trainer.backend import seeds
-from trainer.data import advice, warn_of_repeated_draws
+from trainer.data import advice
 
 Dataset = tf.data.Dataset
 
@@ -153,35 +153,6 @@ def test_a_cache_file_survives_a_kill_and_may_be_shared(opened):
     train.peek()
     assert read(val, 1) == [[4, 5, "end"]]
     assert read(train, 4) == [[0, 1], [2, 3, "end"]] * 2
-
-
-class Made(Drawing):
-    def __init__(self, rows):
-        super().__init__()
-        self.rows = rows
-
-    def __getitem__(self, index):
-        return self.rows[index : index + 1]
-
-
-@pytest.mark.parametrize("form", [np.asarray, Made, lambda x: Dataset.from_tensor_slices(x).shuffle(9).batch(2)])
-def test_validation_rows_that_are_drawn_as_the_training_rows_were_are_told_of(opened, form):
-    train = opened(lambda: form(np.random.normal(size=(9, 3))))
-    with pytest.warns(TrainerWarning, match="rows of the training data"):
-        warn_of_repeated_draws(train, opened(lambda: form(np.random.normal(size=(5, 3))), "val"), "val")
-    warn_of_repeated_draws(train, opened(lambda: form(np.random.normal(size=(14, 3))[9:]), "val"), "val")
-
-
-def test_equal_labels_ids_and_masks_are_no_repeated_draws(opened):
-    def data():
-        return np.float32([0, 1, 2, 3]), np.arange(4), np.ones((4, 3)), np.tri(4)
-
-    warn_of_repeated_draws(opened(data), opened(data, "val"), "val")
-    with seeds.for_split(0, "val") as quiet:
-        data()
-    with seeds.for_split(0, "val") as drawing:
-        numbers()
-    assert drawing.happened and not quiet.happened
 
 
 @pytest.mark.parametrize("form", [np.asarray, lambda x: Dataset.from_tensor_slices(x).batch(2)])

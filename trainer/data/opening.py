@@ -9,11 +9,10 @@ import tensorflow as tf
 
 from trainer.backend import seeds
 from trainer.backend.hardware import Hardware
-from trainer.data import hosts, indexed, iterables
+from trainer.data import hosts, indexed, iterables, pipelines
 from trainer.data.arrays import Column, Rules
 from trainer.data.batches import Batches, Reading
 from trainer.data.examples import Examples
-from trainer.data.legacy import open_pipeline
 from trainer.data.order import Order
 from trainer.data.py_datasets import PySource
 from trainer.data.sharded import Shard, Sharded
@@ -110,6 +109,9 @@ def _batched(data: Any, request: _Request) -> Source | None:
     """None for examples that have an index."""
     name, seed, training, rules = request.name, request.seed, request.training, request.rules
     if isinstance(data, tf.data.Dataset):
+        open_pipeline = getattr(pipelines, "open_pipeline", None)
+        if open_pipeline is None:
+            from trainer.data.legacy import open_pipeline
         return open_pipeline(data, name, seed, training, rules.float64)
     if isinstance(data, keras.utils.PyDataset):
         return PySource(data, name, seed, training, rules, request.shuffle and training and not request.keep_order)
