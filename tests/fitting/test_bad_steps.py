@@ -128,3 +128,32 @@ def test_a_lower_rate_is_advised_where_the_weights_have_blown_up():
         fit(Mean([1.0, 2.0]), optimizer=sgd(10.0), max_steps=99, run_dir="run")
     trainer(run_dir="run").restore(module := Mean())
     assert 1e6 < abs(module.w) < np.inf
+
+
+@pytest.mark.parametrize("options", [{"compile": "xla"}, {"devices": 3}, {"accumulate": 2, "batch_size": 3}], ids=str)
+def test_under_float16_no_step_is_lost_to_an_overflow(options):
+    class Far(Mean):
+        def build(self):
+            self.rows = keras.metrics.Sum()
+            dense = keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")
+            return keras.Sequential([keras.Input((1,)), dense])
+
+        def loss(self, batch, training):
+            self.rows.update_state(batch)
+            return (tf.cast(self.model(batch), tf.float32) - 500) ** 2
+
+    history = fit(module := Far(np.ones((6, 1))), precision="mixed_float16", optimizer=sgd(0.1), max_steps=6, **options)
+    assert weights(module) == approx(500 * (1 - 0.8**6), 2e-3)
+    assert history.history["loss"] == approx((500 * 0.8 ** np.arange(6)) ** 2, 1e-2)
+    assert history.history["rows"] == [6] * 6
+
+
+def test_a_gradient_that_is_not_finite_at_any_scale_makes_a_bad_step_and_leaves_the_scale():
+    class Root(Mean):
+        def loss(self, batch, training):
+            return tf.sqrt(batch * self.model(batch))
+
+    optimizer = keras.optimizers.LossScaleOptimizer(sgd(0.5), initial_scale=8.0)
+    fit(module := Root([0.0, 4.0], start=1.0), **ONE_BY_ONE | {"optimizer": optimizer, "max_bad_steps": 1})
+    logged = curves("run/train")
+    assert (module.w, logged["skipped_steps"], logged["loss_scale"]) == (approx(0.5), [(2, 1)], [(2, 8)])

@@ -26,14 +26,15 @@ from callbacks import BestModel, Lambda
 from trainer import TrainerWarning
 
 WRAPPERS = {"Optimizer", "LossScaleOptimizer", "MultiOptimizer", "OptimizerMap"}
-STOCK = [name for name, kind in vars(keras.optimizers).items() if isinstance(kind, type) and name not in WRAPPERS]
+NOT_AS_IN_KERAS = {"ScheduleFreeAdamW"}  # test_averages.py holds it against its formula.
+KINDS = {name for name, kind in vars(keras.optimizers).items() if isinstance(kind, type)}
+STOCK = sorted(KINDS - WRAPPERS - NOT_AS_IN_KERAS)
 
 
 def keras_weights(optimizer):
     keras.utils.set_random_seed(0)
     module = Net()
     module.model = module.build()
-    optimizer.build(module.model.trainable_weights)  # Built by `fit`, ScheduleFreeAdamW loses its first state.
     module.model.compile(optimizer, "mse")
     module.model.fit(*regression(16), batch_size=8, epochs=2, shuffle=False, verbose=0)
     return weights(module)

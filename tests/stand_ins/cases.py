@@ -153,6 +153,19 @@ def bad_steps(target):
     return outcome(module, history)
 
 
+def sharded(target):
+    """`shard_optimizer` with averages and a resume, two terms under accumulation, and layer statistics."""
+    optimizer = keras.optimizers.AdamW(0.05, use_ema=True, ema_momentum=0.5)
+    options = {"optimizer": optimizer, "shard_optimizer": True, "batch_size": 4, "accumulate": 2, **target}
+    trainer(max_epochs=1, **options).fit(TwoTerms(regression(16)))
+    module, seen = TwoTerms(regression(16)), []
+    note = Lambda(every=4, on_step=lambda run: seen.extend(run.layer_stats.values()))
+    note.wants_layer_stats = True
+    history = trainer(max_epochs=2, callbacks=[note], **options).fit(module)
+    assert len(seen) == 4
+    return outcome(module, history, layer_stats=seen)
+
+
 def _example(name, kind, options, target, change=None):
     """An example's module on its first rows. `change` takes out its random draws, which differ by replica."""
     module = getattr(importlib.import_module(f"examples.{name}"), kind)()
@@ -186,9 +199,9 @@ def transformer(target):
     return _example("transformer", "FillIn", options, target, _never_training)
 
 
-FEATURES = [arrays, datasets, bfloat16, rates, recipes, gathering, bad_steps]
+FEATURES = [arrays, datasets, bfloat16, rates, recipes, gathering, bad_steps, sharded]
 EXAMPLES = [quickstart, step_decay, history, transformer]
-FOR_WORKERS = [arrays, recipes, gathering, bad_steps]
+FOR_WORKERS = [arrays, recipes, gathering, bad_steps, sharded]
 
 
 @functools.cache

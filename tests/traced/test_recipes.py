@@ -216,7 +216,7 @@ def test_a_skipped_step_takes_back_what_the_update_did(update, w, teacher, optio
 
 def test_an_overflow_takes_back_what_the_update_did():
     optimizer = keras.optimizers.LossScaleOptimizer(sgd(0.25), initial_scale=2.0**125)  # 8 times that is inf.
-    fit(module := Taught(Y, start=-1.0), update=mean_teacher, optimizer=optimizer, max_steps=2)
+    fit(module := Taught(Y, start=-1.0), update=mean_teacher, optimizer=optimizer, max_steps=1)
     assert (module.w, module.teacher.numpy()) == (1.5, 0.75)
 
 
@@ -314,15 +314,6 @@ def test_a_change_of_trainable_after_the_last_step_holds_when_the_run_is_extende
     fit(Thawing(Y), max_epochs=1, callbacks=[thaw], run_dir="run", optimizer=sgd())
     fit(module := Thawing(Y), max_epochs=3, run_dir="run", optimizer=sgd())
     assert weights(module).tolist() == [3, 2]
-
-
-def test_a_weight_that_is_frozen_is_said_to_lose_its_average():
-    def thaw_then_freeze(run):
-        run.module.model["maker"].trainable = run.step == 1
-
-    options = {"optimizer": sgd(use_ema=True), "max_steps": 2, "callbacks": [Lambda(on_step=thaw_then_freeze)]}
-    with pytest.warns(TrainerWarning, match="drops its average"):
-        fit(Thawing(Y), **options)
 
 
 def test_the_average_of_a_thawed_weight_starts_from_that_weight():

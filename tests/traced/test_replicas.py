@@ -154,7 +154,7 @@ def test_a_loss_object_is_right_where_replicas_wait_for_each_other_inside_loss()
 
     one, two = (Synchronized(middle=lambda: [keras.layers.BatchNormalization(synchronized=True)]) for _ in range(2))
     assert_same_run(two, fit(two, optimizer="sgd", devices=2), one, fit(one, optimizer="sgd"), tolerance=1e-5)
-    strategy = trainer(devices=2)._hardware().strategy
+    strategy = two.model.weights[0].value.distribute_strategy
     halves = strategy.run(lambda: keras.losses.MeanSquaredError()(tf.ones([1, 1]), tf.zeros([1, 1])))
     assert strategy.reduce("sum", halves, None) == 1  # Keras divides by the replicas again, as its own `fit` needs.
 
@@ -188,7 +188,7 @@ def test_mixed_precision_stays_near_float32_and_leaves_the_policy(precision):
 
 
 @pytest.mark.parametrize("options", [{"devices": 2}, {"compile": "xla"}, {"accumulate": 2, "batch_size": 1}], ids=str)
-def test_an_overflow_anywhere_skips_the_update_and_counts_as_a_step(options):
+def test_an_overflow_anywhere_costs_no_step(options):
     class Half(Mean):
         def build(self):
             return keras.Sequential(
@@ -203,10 +203,10 @@ def test_an_overflow_anywhere_skips_the_update_and_counts_as_a_step(options):
     history = fit(
         module, precision="mixed_float16", optimizer=sgd(), max_steps=5, log_every=1, shuffle=False, **options
     )
-    skipped = 3 if "accumulate" in options else 2
-    assert weights(module) == [4 * (5 - skipped)]
+    halvings = 3 if "accumulate" in options else 2
+    assert weights(module) == [4 * 5]
     logged = curves(f"{history.run_dir}/train")
-    assert (logged["skipped_steps"][-1], logged["loss_scale"][-1]) == ((5, skipped), (5, 2 ** (15 - skipped)))
+    assert (logged["skipped_steps"][-1], logged["loss_scale"][-1]) == ((5, 0), (5, 2 ** (15 - halvings)))
 
 
 def test_the_loss_scale_grows_after_steps_with_no_overflow():

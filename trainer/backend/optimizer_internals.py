@@ -2,9 +2,10 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
+import keras
 import tensorflow as tf
 from keras.src.backend.tensorflow.optimizer import TFOptimizer
 from keras.src.optimizers.base_optimizer import BaseOptimizer
@@ -12,7 +13,7 @@ from keras.src.optimizers.base_optimizer import BaseOptimizer
 from trainer.backend import patching
 
 DECAY_EXCLUSIONS = ("_exclude_from_weight_decay", "_exclude_from_weight_decay_pattern")
-# Keras's TensorFlow backend overrides these to sum gradients over the replicas, and to stop them all for each update.
+# Keras's TensorFlow backend overrides these to sum gradients over the replicas, and to synchronize them at each update.
 _ACROSS_REPLICAS = (
     "_backend_update_step",
     "_apply_weight_decay",
@@ -49,22 +50,60 @@ def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
     return [(weight, average) for weight, average in pairs if average is not None]
 
 
-def keep_to_own_replica(optimizer: Any) -> None:
-    """Has `apply` update only the calling replica's copies. The step has summed the gradients already."""
-    kind: type = type(optimizer)
-    optimizer.__class__ = _local_class(kind)
+def slots_in_lists(optimizer: Any) -> list[Any]:
+    """Its attributes with an entry for each weight. Some slots, such as Adafactor's factors, are known only so."""
+    count = len(optimizer._trainable_variables)
+    lists = [value for name, value in vars(optimizer).items() if name not in ("_variables", "_trainable_variables")]
+    return [value for value in lists if isinstance(value, list | tuple) and len(value) == count]
+
+
+def around_update(optimizer: Any, wrapper: Callable) -> contextlib.AbstractContextManager:
+    """`wrapper(update, gradients, weights, rate)` stands between clipping and weight decay, and the moving average."""
+    return patching.wrapped(optimizer, "_backend_update_step", wrapper)
+
+
+def clipped(optimizer: Any, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
+    """By its own `clipnorm`, `global_clipnorm` or `clipvalue`."""
+    return optimizer._clip_gradients(gradients)
+
+
+def without_clipping(optimizer: Any) -> contextlib.AbstractContextManager:
+    return patching.wrapped(optimizer, "_clip_gradients", lambda clip, gradients: gradients)
+
+
+def schedule_free_iterate(optimizer: Any, weight: Any) -> Any:
+    """The sequence z of `ScheduleFreeAdamW`, which Keras calls the momentum."""
+    return optimizer._momentums[optimizer._get_variable_index(weight)]
+
+
+class _ScheduleFree(keras.optimizers.ScheduleFreeAdamW):
+    """Keras reads the old z only after it has updated it. This computes the weight again from the true one."""
+
+    def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: Any) -> None:
+        z = schedule_free_iterate(self, variable)
+        old_y = tf.convert_to_tensor(variable)
+        old_z = tf.where(tf.convert_to_tensor(self.iterations) == 0, old_y, tf.convert_to_tensor(z))
+        self.assign(z, old_z)
+        super().update_step(gradient, variable, learning_rate)
+        beta, share = tf.cast(self.beta_1, old_y.dtype), 1 / tf.cast(self.iterations + 1, old_y.dtype)
+        self.assign(variable, (1 - share) * (old_y - (1 - beta) * old_z) + (1 - beta + beta * share) * z)
 
 
 @functools.cache
-def _local_class(kind: type) -> type:
+def local_class(kind: type) -> Any:
+    """A subclass whose `apply` updates only the calling replica's copies. The step has all-reduced the gradients."""
     methods = {name: vars(BaseOptimizer)[name] for name in _ACROSS_REPLICAS if name in vars(BaseOptimizer)}
-    plain = type("PlainUpdates", (TFOptimizer,), methods)
-    # It comes just before TFOptimizer, so a subclass's own methods and their `super()` calls keep working.
-    return type(kind.__name__, (kind, plain), {"__module__": kind.__module__})
+    # These come just before the classes that they override, so a subclass's methods and `super()` calls keep working.
+    bases = [kind, type("LocalUpdates", (TFOptimizer,), methods)]
+    if kind is keras.optimizers.ScheduleFreeAdamW:
+        bases[0] = _ScheduleFree
+    elif issubclass(kind, keras.optimizers.ScheduleFreeAdamW):
+        bases.insert(1, _ScheduleFree)
+    return type(kind.__name__, tuple(bases), {"__module__": kind.__module__})
 
 
 def sums_only_where_expected() -> bool:
-    """Whether `keep_to_own_replica` reaches every method of Keras's that sums over replicas."""
+    """Whether `local_class` reaches every method of Keras's that sums over replicas."""
     summing = {"all_reduce", "_all_reduce_sum_gradients"}
     methods = {name: getattr(method, "__code__", None) for name, method in vars(TFOptimizer).items()}
     callers = {name for name, code in methods.items() if code and summing & set(code.co_names)}
@@ -72,7 +111,7 @@ def sums_only_where_expected() -> bool:
 
 
 class View:
-    """A tensor that an optimizer can read and assign to, and knows as the variable that it stands for."""
+    """A tensor that an optimizer can read and assign to, in place of a variable."""
 
     def __init__(self, variable: tf.Variable, tensor: tf.Tensor) -> None:
         self._unique_id, self.name = variable._unique_id, variable.name
@@ -95,5 +134,10 @@ class View:
 def viewed_as(variable: Any, tensor: tf.Tensor) -> Iterator[View]:
     """A Keras variable whose value is the tensor. Keras's optimizers have no way to update part of a variable."""
     view = View(variable.value, tensor)
-    with patching.replaced(variable, "_value", view), patching.replaced(variable, "_shape", tensor.shape):
+    with patching.replaced(variable, "_value", view), shaped_as(variable, tensor.shape):
         yield view
+
+
+def shaped_as(variable: Any, shape: Any) -> contextlib.AbstractContextManager:
+    """A Keras variable that claims another shape. Optimizers make a slot in the shape of its weight."""
+    return patching.replaced(variable, "_shape", tf.TensorShape(shape))

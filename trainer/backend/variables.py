@@ -58,6 +58,11 @@ def is_total(variable: Any) -> bool:
     return getattr(raw(variable), "trainer_sums", False)
 
 
+def is_statistic(variable: Any) -> bool:
+    """Whether its "gradient" is its next value, as with the largest inputs that a float8 layer has seen."""
+    return getattr(variable, "overwrite_with_gradient", False)
+
+
 def is_finite(variable: Any) -> bool:
     value = read(variable)
     if not value.dtype.is_floating:
@@ -130,9 +135,17 @@ class Backup:
             pairs = zip(self._variables, self._values, strict=True)
             self._values = [tf.Variable(value, shape=raw(each).shape, trainable=False) for each, value in pairs]
 
-    def save(self, when: Any = None) -> None:
+    def changed(self) -> list[Any]:
+        """On the host: the variables that differ from their saved values."""
+        pairs = zip(self._variables, self._values, strict=True)
+        return [variable for variable, value in pairs if not tf.reduce_all(read(variable) == value)]
+
+    def save(self, when: Any = None, only: Iterable[Any] | None = None) -> None:
         """Takes the present values, if the boolean tensor `when` is true or absent."""
+        chosen = set(map(id, self._variables if only is None else only))
         for index, variable in enumerate(self._variables):
+            if id(variable) not in chosen:
+                continue
             value = read(variable) if when is None else tf.where(when, read(variable), self._values[index])
             if self._in_variables:
                 self._values[index].assign(value)

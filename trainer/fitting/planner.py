@@ -14,14 +14,19 @@ from trainer.traced.columns import Columns, Plan
 
 class Planner:
     def __init__(
-        self, groups: Sequence[Group], scheduled: dict[str, Scheduled], turns: Sequence[int], length: Length
+        self,
+        groups: Sequence[Group],
+        scheduled: dict[str, Scheduled],
+        turns: Sequence[int],
+        length: Length,
+        measure_every: Sequence[int] = (),
     ) -> None:
-        """`turns` has the number of the update for each step of a round."""
+        """`turns` has the number of the update for each step of a round. `measure_every` is for `LayerStats`."""
         self._applied = [member.rates for group in groups for member in group.members]
-        self._turns = np.array(turns)
+        self._turns, self._measure_every = np.array(turns), measure_every
         self.rates = {group.tag("learning_rate"): group.rates for group in groups}
         self.scheduled = {name: Rates(each.schedule, length, name=name) for name, each in scheduled.items()}
-        self.columns = Columns(Plan(None, None, None, len(self._applied), len(self.scheduled)))
+        self.columns = Columns(Plan(None, None, None, None, len(self._applied), len(self.scheduled)))
         self.min_rate = 0.0
         """Where there are several rates, `rate_scale` takes none below this before it takes the highest there."""
 
@@ -35,7 +40,7 @@ class Planner:
             schedule.check()
 
     def blank(self) -> np.ndarray:
-        return self.columns.pack_table(Plan([], [], [], np.zeros((0, 1)), np.zeros((0, 1))), CAPACITY)
+        return self.columns.pack_table(Plan([], [], [], [], np.zeros((0, 1)), np.zeros((0, 1))), CAPACITY)
 
     def plan(
         self, steps: np.ndarray, opens: np.ndarray, closes: np.ndarray, epoch: int, rate_scale: float
@@ -54,7 +59,10 @@ class Planner:
 
         scheduled = table(list(self.scheduled.values()))
         turns = self._turns[steps % len(self._turns)]
-        plan = Plan(opens, closes, turns, scaled(self._applied), scheduled)
+        measures = np.zeros(len(steps), bool)
+        for every in self._measure_every:  # A whole round of turns, so that each optimizer's layers are measured.
+            measures |= -(steps + 1) % every < len(self._turns)
+        plan = Plan(opens, closes, turns, measures, scaled(self._applied), scheduled)
         reported = np.concatenate([scaled(list(self.rates.values())), scheduled], axis=1)
         return self.columns.pack_table(plan, CAPACITY), reported
 

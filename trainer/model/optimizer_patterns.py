@@ -1,4 +1,4 @@
-"""The optimizer that the user gave is a pattern. This reads it, and makes the copies that train."""
+"""The optimizer that the user gave is a pattern, which is never changed. This reads it, and clones it to train."""
 
 import math
 from typing import Any
@@ -18,6 +18,11 @@ _STOCK = {
     if isinstance(kind, type) and issubclass(kind, keras.Optimizer) and kind not in _WRAPPERS
 }
 _FROM_V1 = {"GradientDescent": "SGD(rate)", "Momentum": "SGD(rate, momentum=0.9)", "RMSProp": "RMSprop(rate)"}
+ELEMENTWISE = tuple(
+    _STOCK[name]
+    for name in ("sgd", "adagrad", "adadelta", "rmsprop", "ftrl", "adam", "adamw", "adamax", "nadam", "lion")
+)
+"""Each updates an element from that element's own gradient and slots alone, so it can run on part of a weight."""
 
 
 def check_form(optimizer: Any) -> None:
@@ -47,7 +52,7 @@ def instance(given: Any) -> keras.Optimizer:
 
 
 def without_scaling(pattern: keras.Optimizer) -> tuple[keras.Optimizer, tuple[float, float] | None]:
-    """The optimizer itself, and the loss scaling that it asks for: the first scale, and its patience."""
+    """The optimizer itself, and the loss scaling it asks for: the initial scale, and the steps between doublings."""
     if isinstance(pattern, _Scaled):
         return pattern.inner_optimizer, (pattern.initial_scale, pattern.dynamic_growth_steps)
     if pattern.loss_scale_factor:
@@ -72,8 +77,12 @@ def clone(pattern: keras.Optimizer) -> keras.Optimizer:
             f"Replace the optimizer's gradient_accumulation_steps with Trainer(accumulate={steps}), which weighs "
             "batches by their size and keeps an epoch's last ones."
         )
+    given: type = type(pattern)
+    kind = optimizer_internals.local_class(given)
     try:
-        copy = type(pattern).from_config({**optimizer_internals.config_without_rate(pattern), "learning_rate": 0.0})
+        copy = kind.from_config({**optimizer_internals.config_without_rate(pattern), "learning_rate": 0.0})
+        if not isinstance(copy, kind):
+            raise TypeError("from_config() must return an instance of its `cls`")
     except (TypeError, ValueError) as error:
         raise TypeError(
             f"{type(pattern).__name__} cannot be made again from its get_config(), so it cannot be copied to the "
@@ -84,5 +93,4 @@ def clone(pattern: keras.Optimizer) -> keras.Optimizer:
             setattr(copy, name, value)
     copy.loss_scale_factor = None
     optimizer_internals.copy_decay_exclusions(pattern, copy)
-    optimizer_internals.keep_to_own_replica(copy)
     return copy

@@ -6,27 +6,21 @@ from typing import Any, NamedTuple
 
 import keras
 
-from trainer.model.optimizers import Member
+from trainer.model.optimizer_patterns import ELEMENTWISE
 
 _LARGE = 1 << 17  # Elements. Below this, sorting the ids costs more than a dense update.
-_SLOW = 1 << 22
-_optimizers = keras.optimizers
-# Each of these updates an element from that element's own gradient and slots alone.
-_ELEMENTWISE = (
-    *(_optimizers.SGD, _optimizers.Adagrad, _optimizers.Adadelta, _optimizers.RMSprop, _optimizers.Ftrl),
-    *(_optimizers.Adam, _optimizers.AdamW, _optimizers.Adamax, _optimizers.Nadam, _optimizers.Lion),
-)
+_SLOW = 1 << 22  # From here on, a dense update takes much of a step's time.
 
 
 class Tables(NamedTuple):
-    """By the ids of their variables."""
+    """The sets hold the ids of the tables' variables."""
 
     exact: set[int]
-    """A row with no gradient would not move anyway."""
+    """Updated by row with the dense result, as a row with no gradient would not move anyway."""
     lazy: set[int]
-    """It would, by momentum or weight decay, and the user has asked that it should not."""
+    """Updated by row under `lazy_embeddings`: momentum and weight decay skip the rows that were not read."""
     shared: set[int]
-    """Several optimizers train it, each on other rows. Its gradients have the whole table's shape."""
+    """Trained by several optimizers, each on other rows, so their gradients are dense."""
     slow: list[str]
     """The paths of large tables that `lazy_embeddings` would speed up."""
     outweigh_the_rest: bool = False
@@ -54,23 +48,25 @@ def is_large(table: keras.Variable) -> bool:
     return table.shape.num_elements() >= _LARGE
 
 
-def find(layers: Iterable[keras.Layer], members: Sequence[Member], lazy: bool) -> Tables:
+def find(
+    layers: Iterable[keras.Layer], trained: Sequence[tuple[keras.Optimizer, keras.Variable]], lazy: bool
+) -> Tables:
+    """`trained` pairs each weight with its optimizer, once for each optimizer that trains it."""
     every_table = {id(table_of(layer)) for layer in layers}
-    trainers = collections.Counter(id(variable) for member in members for variable in member.variables)
+    trainers = collections.Counter(id(variable) for _, variable in trained)
     tables = Tables(set(), set(), {key for key in every_table if trainers[key] > 1}, [])
-    for member in members:
-        for variable in member.variables:
-            if id(variable) not in every_table or variable.constraint or variable.regularizer:
-                continue
-            if _leaves_unread_rows(member.pattern):
-                if is_large(variable) and id(variable) not in tables.shared:
-                    tables.exact.add(id(variable))
-            elif lazy:
-                _check_can_be_lazy(member.pattern)
-                tables.lazy.add(id(variable))
-            elif variable.shape.num_elements() >= _SLOW and _can_be_lazy(member.pattern):
-                tables.slow.append(variable.path)
-    sizes = {id(variable): variable.shape.num_elements() for member in members for variable in member.variables}
+    for optimizer, variable in trained:
+        if id(variable) not in every_table or variable.constraint or variable.regularizer:
+            continue
+        if _leaves_unread_rows(optimizer):
+            if is_large(variable) and id(variable) not in tables.shared:
+                tables.exact.add(id(variable))
+        elif lazy:
+            _check_can_be_lazy(optimizer)
+            tables.lazy.add(id(variable))
+        elif variable.shape.num_elements() >= _SLOW and _can_be_lazy(optimizer):
+            tables.slow.append(variable.path)
+    sizes = {id(variable): variable.shape.num_elements() for _, variable in trained}
     by_row = sum(sizes[key] for key in tables.sliced)
     return tables._replace(outweigh_the_rest=by_row >= max(_SLOW, 0.9 * sum(sizes.values())))
 
@@ -78,11 +74,13 @@ def find(layers: Iterable[keras.Layer], members: Sequence[Member], lazy: bool) -
 def _leaves_unread_rows(optimizer: Any) -> bool:
     if optimizer.weight_decay or optimizer.use_ema:
         return False
-    return type(optimizer) is _optimizers.Adagrad or (type(optimizer) is _optimizers.SGD and not optimizer.momentum)
+    return type(optimizer) is keras.optimizers.Adagrad or (
+        type(optimizer) is keras.optimizers.SGD and not optimizer.momentum
+    )
 
 
 def _can_be_lazy(optimizer: Any) -> bool:
-    return type(optimizer) in _ELEMENTWISE and not optimizer.use_ema
+    return type(optimizer) in ELEMENTWISE and not optimizer.use_ema
 
 
 def _check_can_be_lazy(optimizer: Any) -> None:
@@ -90,5 +88,5 @@ def _check_can_be_lazy(optimizer: Any) -> None:
         reason = "use_ema averages every row" if optimizer.use_ema else f"{type(optimizer).__name__} may need them all"
         raise ValueError(
             f"lazy_embeddings updates some rows of a table, but {reason}. Leave it out, or give the tables another "
-            f"optimizer with a MultiOptimizer: {', '.join(kind.__name__ for kind in _ELEMENTWISE)}."
+            f"optimizer with a MultiOptimizer: {', '.join(kind.__name__ for kind in ELEMENTWISE)}."
         )

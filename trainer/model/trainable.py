@@ -1,9 +1,30 @@
-"""The `trainable` flags of a module's layers and weights, which a hook may change."""
+"""Which weights train, and the `trainable` flags of layers and weights, which a hook may change."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from trainer.backend import internals
+import keras
+
+from trainer.backend import internals, layer_internals
+
+
+def trainable_weights(model: keras.Model) -> list[keras.Variable]:
+    """As `model.trainable_weights`, but also those of a layer that was thawed inside a frozen model."""
+    if model.trainable:
+        return model.trainable_weights
+    thawed = set(map(id, _thawed_weights(model)))
+    return [weight for weight in model.weights if id(weight) in thawed]
+
+
+def _thawed_weights(layer: keras.Layer) -> Iterator[keras.Variable]:
+    if layer.trainable:
+        yield from layer.trainable_weights
+        return
+    sublayers = layer_internals.sublayers(layer)
+    # Layers that were made after their parent was frozen are all trainable, though nobody thawed them.
+    if not all(each.trainable for each in sublayers):
+        for each in sublayers:
+            yield from _thawed_weights(each)
 
 
 class Flags:

@@ -15,11 +15,13 @@ class Plan(NamedTuple):
     """From the host. Under `accumulate` a step has several batches."""
 
     opens: Any
-    """Whether the batch is its step's first,"""
+    """Whether the batch is its step's first."""
     closes: Any
-    """and whether it is the last."""
+    """Whether it is its step's last."""
     turn: Any
     """Which of the updates runs."""
+    measures: Any
+    """Whether the step measures each layer, for `LayerStats`."""
     rates: Any
     """One for each optimizer that holds a rate."""
     scheduled: Any
@@ -30,12 +32,10 @@ class Records(NamedTuple):
     """To the host."""
 
     sums: Any
-    """The total of each term of what `loss` returned, and then the weight of each."""
+    """As `Layout` orders them. Under `accumulate` a step's last batch has those of all, and the others have zeros."""
     norms: Any
-    """For each optimizer, that of the step's gradient so far."""
+    """Of each optimizer's gradient. Only a step's last batch has them."""
     rows: Any
-    overflowed: Any
-    """Whether loss scaling dropped the step's update."""
     again: Any
     """Whether the batch closed a step that must be taken back and run again. The block ends there."""
     bad: Any

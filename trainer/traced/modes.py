@@ -14,13 +14,13 @@ _SLOW_BESIDE_CONVOLUTIONS = ("Conv3D", "DepthwiseConv", "MaxPool")
 _MOST_CHANNELS = 64  # With more, TensorFlow's own kernels win.
 
 
-def prefers_xla(hardware: Hardware, traces: Sequence[tf.Graph | None], takes_turns: bool) -> bool:
+def prefers_xla(hardware: Hardware, traces: Sequence[tf.Graph | None], has_branches: bool) -> bool:
     if hardware.strategy is not None:
         return False
     for graph in traces:
         if graphs.op_types(graph) & (_UNFAITHFUL | graphs.PYTHON):
             return False
-        if not may_loop_under_xla(hardware, [graph]) and (takes_turns or not _convolutions_gain(graph)):
+        if not may_loop_under_xla(hardware, [graph]) and (has_branches or not _convolutions_gain(graph)):
             return False
     return True
 

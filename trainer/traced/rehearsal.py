@@ -1,4 +1,4 @@
-"""Runs a user's update once with no loss and no optimizer behind it, to learn what it does by itself."""
+"""A dry run of a user's update, with no loss and no optimizer, to learn which variables it writes."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from trainer.backend import graphs, internals
-from trainer.backend.variables import preserved
+from trainer.backend.variables import Backup
 from trainer.model.optimizers import Group
 from trainer.traced.replicas import Replicas
 from trainer.traced.update import Handle, Update
@@ -18,16 +18,22 @@ class Rehearsed(NamedTuple):
     provisional: Sequence[Any] = ()
     """The variables that it may change before the step is known to be good."""
     graph: tf.Graph | None = None
+    is_the_users: bool = False
 
 
-class _DryStep(Handle):
-    def __init__(self, module: Any, groups: Sequence[Group]) -> None:
+class DryStep(Handle):
+    """A `step` whose gradients are all ones, and whose `apply` does nothing."""
+
+    def __init__(self, module: Any, groups: Sequence[Group], on_gradients: Callable[[], object] = tuple) -> None:
         super().__init__(module, groups)
+        self._on_gradients = on_gradients
         self.calls: list[tuple[str, list[Group]]] = []
 
+    @tf.autograph.experimental.do_not_convert
     def gradients(self, key: str | None = None) -> list[tf.Tensor]:
         self._check_not_in_a_branch("gradients")
         self.calls.append(("gradients", self._chosen(key)))
+        self._on_gradients()
         return [tf.ones(variable.shape, variable.dtype) for variable in self.variables(key)]
 
     def apply(self, gradients: Sequence[Any], key: str | None = None) -> None:
@@ -46,10 +52,10 @@ def rehearse(
     eager_variables: Sequence[Any] | None,
 ) -> Rehearsed:
     """Under compile="eager" no trace tells what it writes, so all the `eager_variables` count as written."""
-    steps: list[_DryStep] = []
+    steps: list[DryStep] = []
 
     def dry_run(update: Update) -> None:
-        steps.append(_DryStep(module, groups))
+        steps.append(DryStep(module, groups))
         call(update, steps[-1])
 
     def trace(update: Update) -> tf.Graph:
@@ -60,7 +66,7 @@ def rehearse(
 
     graph = None
     if eager_variables is not None:
-        with preserved(eager_variables):
+        with Backup(eager_variables):
             replicas.each(functools.partial(dry_run, update))
         written = list(eager_variables)
     else:
@@ -75,15 +81,15 @@ def rehearse(
     _check_calls([method for method, _ in calls], accumulates)
     for method, applied in calls[:-1]:
         if method == "apply":  # A later call may yet find the step bad.
-            written += [variable for group in applied for variable in (*group.variables, *group.optimizer.variables)]
-    return Rehearsed(update, written, graph)
+            written += [variable for group in applied for variable in (*group.variables, *group.state().values())]
+    return Rehearsed(update, written, graph, is_the_users=True)
 
 
 def _check_calls(methods: list[str], accumulates: bool) -> None:
     for method in ("gradients", "apply"):
         if method not in methods:
             raise ValueError(
-                f"The update never calls step.{method}. The plainest one is: step.apply(step.gradients())."
+                f"The update never calls step.{method}. The simplest one is: step.apply(step.gradients())."
             )
     if accumulates and methods.count("gradients") > 1:
         raise ValueError(

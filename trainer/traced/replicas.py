@@ -12,14 +12,16 @@ import tensorflow as tf
 
 from trainer.backend import graphs, internals, patching
 from trainer.backend.hardware import HOST, Hardware
-from trainer.backend.variables import is_seed, is_total, raw, read
+from trainer.backend.variables import Backup, is_seed, is_total, raw, read
 from trainer.data.stream import rows
 from trainer.traced import gathering
 from trainer.traced.shares import Division, Share, on_own_rows
 
 _SEED_OFFSET = 1_000_003
-_TPU_COLLECTIVES = {"CrossReplicaSum", "AllToAll", "CollectivePermute"}
+_COLLECTIVES = {"CrossReplicaSum", "AllToAll", "CollectivePermute", "CollectiveReduceV2", "CollectiveGatherV2"}
 _LIMB_SHIFTS = (0, 16, 32, 48)
+# Between workers, the last layers' gradients then travel while the backward pass is still at the first layers.
+_IN_BUCKETS = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=32 << 20)
 
 
 class Replicas:
@@ -28,7 +30,7 @@ class Replicas:
     ) -> None:
         """`written` are the variables that the user's code may change, and `graph` is a trace of that code."""
         self._strategy, self.count, self._layers = hardware.strategy, hardware.replicas, layers
-        self._hardware = hardware
+        self._hardware, self.written = hardware, written
         self._division = Division(self.count, hardware.needs_one_shape, has_collectives(layers, graph))
         local = [variable for variable in written if self._is_local(variable)]
         self._seeds = [raw(variable) for variable in local if is_seed(variable)]
@@ -95,7 +97,14 @@ class Replicas:
         return tf.where(is_ours, tensor[None], tf.zeros_like(tensor)[None])
 
     def summed(self, compute: Callable[[Share], Any], share: Share) -> Any:
-        """On a replica: what `compute` gives for the shares, added up. Brings the variables back into agreement."""
+        """On a replica: the all-reduced result of `compute`. It also makes the copies of each variable equal again."""
+        return self._compute(compute, share, sums_results=True)
+
+    def unsummed(self, compute: Callable[[Share], Any], share: Share) -> Any:
+        """As `summed`, but the result is this replica's own."""
+        return self._compute(compute, share, sums_results=False)
+
+    def _compute(self, compute: Callable[[Share], Any], share: Share, sums_results: bool) -> Any:
         if self.count == 1:
             return compute(share)
         before = [read(variable) for variable in self._drifting]
@@ -107,10 +116,34 @@ class Replicas:
         for seed in self._seeds:
             seed.assign_sub(tf.cast(offset, seed.dtype))
         changes = [self._change(variable, old, share) for variable, old in zip(self._drifting, before, strict=True)]
-        results, changes = self._all_sum((results, changes))
+        if sums_results:
+            changes, results = self.all_sum((changes, results))
+        else:
+            changes = self.all_sum(changes)
         for variable, old, change in zip(self._drifting, before, changes, strict=True):
             variable.assign(old + tf.cast(tf.reduce_max(change, 0), old.dtype))
         return results
+
+    def switch(self, index: tf.Tensor, branches: Sequence[Callable[[], object]], has_collectives: bool) -> None:
+        """On a replica: runs one of the branches. `index` must be the same on all replicas."""
+
+        def for_effect(run: Callable, *arguments: Any) -> Callable[[], tuple[()]]:
+            return lambda: (run(*arguments), ())[1]
+
+        if not has_collectives or self.count == 1 or self._hardware.always_xla:
+            tf.switch_case(index, [for_effect(branch) for branch in branches])
+            return
+
+        # Replicas are traced by threads, which cannot meet for a collective inside branches of their own.
+        def for_all(strategy: tf.distribute.Strategy, index: Any, branches: Sequence[Any]) -> None:
+            run = patching.carried(lambda branch: branch())
+            tf.switch_case(self.first(index), [for_effect(strategy.run, run, (branch,)) for branch in branches])
+
+        tf.distribute.get_replica_context().merge_call(for_all, args=(index, list(branches)))
+
+    def restore(self, backup: Backup) -> None:
+        """On a replica. It writes all copies at once, as a variable with an aggregation would add up the writes."""
+        tf.distribute.get_replica_context().merge_call(lambda _, backups: self.first(backups).restore(), args=(backup,))
 
     def _change(self, variable: Any, old: tf.Tensor, share: Share) -> tf.Tensor:
         """Candidates along a new first axis, of which the largest is taken once they are summed over replicas.
@@ -124,8 +157,11 @@ class Replicas:
             change = tf.cast(change, tf.int64)
         if is_total(variable):
             return self.if_counted(change, share)[None]
+        busy = self.count
+        if tf.is_tensor(share.busy):  # An idle replica ran on padding, and may hold NaN.
+            change, busy = self.if_counted(change, share), tf.reduce_sum(tf.cast(share.busy, change.dtype))
         if old.dtype.is_floating:
-            return change[None] / self.count
+            return change[None] / busy
         return self.apart(change, share)
 
     def joined(self, outputs: Any, shares: Share) -> Any:
@@ -139,7 +175,8 @@ class Replicas:
 
         return tf.nest.map_structure(join, outputs)
 
-    def _all_sum(self, structure: Any) -> Any:
+    def all_sum(self, structure: Any) -> Any:
+        """On a replica: an all-reduce of the tensors in a structure. Those that come last in it are sent first."""
         flat = tf.nest.flatten(structure)
         dtypes = dict.fromkeys(tensor.dtype for tensor in flat if tensor is not None)
         for dtype in dtypes:  # NCCL packs one type at a time.
@@ -148,17 +185,17 @@ class Replicas:
             if dtype == tf.int64 and not self._hardware.sums_int64:
                 sums = [_sum_in_limbs(tensor) for tensor in tensors]
             else:
-                sums = tf.distribute.get_replica_context().all_reduce("sum", tensors)
+                sums = tf.distribute.get_replica_context().all_reduce("sum", tensors, _IN_BUCKETS)
             for place, total in zip(places, sums, strict=True):
                 flat[place] = total
         return tf.nest.pack_sequence_as(structure, flat)
 
 
 def has_collectives(layers: Sequence[Any], graph: tf.Graph | None) -> bool:
-    """Whether, on a TPU, the user's code talks to the other cores. Without a trace, the layers must tell."""
+    """Whether the user's code runs a collective on a TPU or on workers. Without a trace, the layers must tell."""
     if graph is None:
         return any(getattr(layer, "synchronized", False) for layer in layers)
-    return not _TPU_COLLECTIVES.isdisjoint(graphs.op_types(graph))
+    return not _COLLECTIVES.isdisjoint(graphs.op_types(graph))
 
 
 def _sum_in_limbs(tensor: tf.Tensor) -> tf.Tensor:

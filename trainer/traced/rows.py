@@ -11,34 +11,12 @@ from trainer.backend.variables import raw, read
 
 
 class Rows(NamedTuple):
-    """Which rows the lines of a gradient are for. Every shape is static, so the lines end with unused ones of zeros."""
+    """Which rows of a table the lines of a gradient are for. Shapes are static, so the last lines are unused zeros."""
 
     ids: tf.Tensor
-    """All that were read, sorted and with their repeats,"""
+    """Every id that was read, sorted, with its repeats."""
     lines: tf.Tensor
-    """and the line of each."""
-
-
-class RunningSum:
-    """A table's gradient over the batches of a step. It holds the rows that were read, and so it grows."""
-
-    def __init__(self, table: Any) -> None:
-        self._table_shape = table.shape
-        width = table.shape[1]
-        self._ids = tf.Variable(lambda: tf.zeros([0], tf.int32), trainable=False, shape=[None])
-        self._values = tf.Variable(lambda: tf.zeros([0, width], table.dtype), trainable=False, shape=[None, width])
-
-    def add(self, part: Any, opens: tf.Tensor) -> Any:
-        """Returns the sum so far. The batch that `opens` a step starts it afresh."""
-        if not isinstance(part, tf.IndexedSlices):  # The table is also read densely.
-            total = tf.cond(opens, lambda: part, lambda: read(self._values) + part)
-            self._values.assign(total)
-            return tf.ensure_shape(total, self._table_shape)
-        kept = tf.where(opens, 0, tf.size(read(self._ids)))
-        total = joined([tf.IndexedSlices(read(self._values)[:kept], read(self._ids)[:kept], part.dense_shape), part])
-        self._ids.assign(total.indices)
-        self._values.assign(total.values)
-        return total
+    """The line of the gradient for each of the `ids`."""
 
 
 def summed(slices: tf.IndexedSlices, size: int) -> tuple[Rows, tf.Tensor]:
@@ -50,17 +28,6 @@ def summed(slices: tf.IndexedSlices, size: int) -> tuple[Rows, tf.Tensor]:
     is_new = tf.concat([[True], ids[1:] != ids[:-1]], 0)[:count]
     lines = tf.cumsum(tf.cast(is_new, tf.int32)) - 1
     return Rows(ids, lines), tf.math.unsorted_segment_sum(tf.gather(slices.values, order), lines, count)
-
-
-def joined(parts: Sequence[Any]) -> Any:
-    """The sum of gradients, which stays slices if they all are."""
-    if len(parts) == 1:
-        return parts[0]
-    if not all(isinstance(part, tf.IndexedSlices) for part in parts):
-        return tf.add_n([tf.convert_to_tensor(part) for part in parts])
-    values = tf.concat([part.values for part in parts], 0)
-    ids = tf.concat([tf.cast(part.indices, tf.int32) for part in parts], 0)
-    return tf.IndexedSlices(values, ids, parts[0].dense_shape)
 
 
 @contextlib.contextmanager

@@ -1,4 +1,4 @@
-"""Tells a gradient norm that is far above the usual one."""
+"""Detects a gradient norm that is far above the usual one."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ _WARM_UP, _MEMORY = 10, 50  # In good steps.
 
 
 class Spikes:
-    """The usual norm is a running geometric mean, which the large norms of a run's start do not hold up for long."""
+    """The usual norm is a running geometric mean, so that the large norms at a run's start soon fade from it."""
 
     def __init__(self, factor: float, keys: Sequence[str]) -> None:
         self._factor = factor

@@ -1,101 +1,123 @@
-"""All that happens to one batch of training: its rates are set, its update runs, and its record is written."""
+"""The body of the compiled loop. For one batch it sets the rates, runs the update and writes the record."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Sequence
 
 import attrs
 import tensorflow as tf
 
-from trainer.backend.devices import Hardware
-from trainer.backend.variables import sum_dtype
-from trainer.model.loss_scaling import LossScaling
+from trainer.backend.variables import Backup, read, sum_dtype, zeros
+from trainer.model.built import Built
 from trainer.model.optimizers import Group
 from trainer.traced import embeddings, shortcuts
 from trainer.traced.columns import NO_NORM, Columns, Plan, Records
 from trainer.traced.gradients import Gradients, WholeBatch
-from trainer.traced.rehearsal import Rehearsed
+from trainer.traced.rehearsal import DryStep, Rehearsed
 from trainer.traced.replicas import Replicas, Share
-from trainer.traced.spikes import Spikes
-from trainer.traced.undo import Provisional, Undo
-from trainer.traced.update import Step
+from trainer.traced.update import Rules, Step
 
 
 @attrs.frozen(eq=False, kw_only=True)
-class Training:
-    """The body of the compiled loop."""
-
-    module: Any
-    call: Callable
-    """Runs the user's code under the module's policy and seeds."""
-    layers: Sequence[Any]
-    hardware: Hardware
+class TrainingStep:
+    built: Built
     replicas: Replicas
     groups: Sequence[Group]
-    scheduled: Sequence[tf.Variable]
     gradients: Gradients
     updates: Sequence[Rehearsed]
-    clip_norm: float | None
-    scaling: LossScaling | None
-    spikes: Spikes | None
-    undo: Undo
+    rules: Rules
+    backup: Backup
+    """What `loss` writes, as it was when the step began. The host restores it after a step that is not applied."""
     plan: Columns[Plan]
     records: Columns[Records]
+    _is_weighed: tf.Variable = attrs.field(init=False, factory=lambda: zeros([], sum_dtype()))
 
     def __call__(self, shares: Share, line: tf.Tensor, xla: bool) -> tuple[list[tf.Tensor], tf.Tensor]:
         """Returns the batch's record, and whether the block may go on."""
 
-        def take_turn(update: Rehearsed) -> tf.Tensor:
-            on_replica = functools.partial(self._on_replica, update, xla)
+        def on_replicas(work: Callable[[Share, Plan], Records]) -> tf.Tensor:
+            def on_replica(share: Share, line: tf.Tensor) -> tf.Tensor:
+                plan = self.plan.unpack(line)
+                self._begin(plan)
+                return self.records.pack_line(work(share, plan))
+
             return self.replicas.first(self.replicas.each(on_replica, shares, line))
 
-        takes_shortcuts = self.hardware.takes_shortcuts and not tf.executing_eagerly()
-        quicker_ops = shortcuts.taken(self.layers) if takes_shortcuts else contextlib.nullcontext()
-        with embeddings.checked(self.layers), quicker_ops:
-            if len(self.updates) == 1:
-                record = take_turn(self.updates[0])
-            else:  # Out here, as a replica cannot both branch and talk to the others.
-                turn = tf.cast(self.plan.unpack(line).turn, tf.int32)
-                record = tf.switch_case(turn, [functools.partial(take_turn, update) for update in self.updates])
-        return [record[None]], self.records.unpack(record).bad == 0
+        works: list[Callable] = [functools.partial(self._train, update, xla) for update in self.updates]
+        index = tf.cast(self.plan.unpack(line).turn, tf.int32)
+        if self.gradients.weighs_first:
+            works += [functools.partial(self._weigh, update) for update in self.updates]
+            index += tf.where(read(self._is_weighed) > 0, 0, len(self.updates))
 
-    def _on_replica(self, update: Rehearsed, xla: bool, share: Share, line: tf.Tensor) -> tf.Tensor:
-        plan = self.plan.unpack(line)
-        opens, closes = plan.opens > 0, plan.closes > 0
-        self.undo.remember(opens)
-        self._set_values(plan)
+        layers = self.built.layers
+        takes_shortcuts = self.built.hardware.takes_shortcuts and not tf.executing_eagerly()
+        with embeddings.checked(layers), shortcuts.taken(layers) if takes_shortcuts else contextlib.nullcontext():
+            branches = [functools.partial(on_replicas, work) for work in works]
+            line = branches[0]() if len(branches) == 1 else tf.switch_case(index, branches)
+        record = self.records.unpack(line)
+        return [line[None]], record.bad + record.again == 0
 
-        provisional = Provisional(update.provisional)
-
-        def compute(groups: Sequence[Group]) -> WholeBatch:
-            return provisional.sparing(self.gradients.of, groups, share, opens, xla)
-
-        step = Step(self.module, self.groups, compute, closes, self.clip_norm, self.spikes)
-        self.call(update.update, step)
-        applied = step.takes_effect
-        provisional.take_back_unless(applied)
-
-        overflowed = tf.constant(False)
-        if self.scaling:
-            overflowed = closes & step.losses_are_finite & ~step.gradients_are_finite & self.scaling.can_shrink()
-            self.scaling.adapt(applied, overflowed)
-        if self.spikes:
-            for key, norm in step.norms.items():
-                self.spikes.learn(key, norm, applied)
-        record = Records(
-            sums=step.sums[0],
-            norms=tf.stack([step.norms.get(group.key, tf.constant(NO_NORM, sum_dtype())) for group in self.groups]),
-            rows=share.global_rows,
-            overflowed=overflowed,
-            again=False,
-            bad=closes & ~applied & ~overflowed,
-        )
-        return self.records.pack_line(record)
-
-    def _set_values(self, plan: Plan) -> None:
+    def _begin(self, plan: Plan) -> None:
+        self.backup.save(when=plan.opens > 0 if self.gradients.accumulates else None)
         optimizers = [member.optimizer for group in self.groups for member in group.members]
         for index, optimizer in enumerate(optimizers):
             optimizer.learning_rate = tf.cast(plan.rates[index], optimizer.learning_rate.dtype)
-        for index, variable in enumerate(self.scheduled):
-            variable.assign(plan.scheduled[index])
+        for index, scheduled in enumerate(self.built.scheduled.values()):
+            scheduled.variable.assign(plan.scheduled[index])
+
+    def _train(self, update: Rehearsed, xla: bool, share: Share, plan: Plan) -> Records:
+        provisional = Backup(update.provisional)
+
+        def compute(groups: Sequence[Group]) -> WholeBatch:
+            with _kept_in(provisional, update):
+                return self.gradients.of(groups, share, plan, xla)
+
+        step = Step(self.built.module, self.groups, compute, self.replicas, plan, self.rules)
+        self.built.call(update.update, step)
+        closes, applied = plan.closes > 0, step.takes_effect
+        if update.provisional:
+            self.replicas.switch(tf.cast(applied, tf.int32), [provisional.restore, tuple], has_collectives=False)
+
+        scaling, overflowed = self.gradients.scaling, tf.constant(False)
+        if scaling:
+            overflowed = closes & step.losses_are_finite & ~step.gradients_are_finite & scaling.can_shrink()
+        bad = closes & ~applied & ~overflowed
+        if scaling:
+            scaling.adapt(applied, overflowed, bad)
+        if self.rules.spikes:
+            for key, norm in step.norms.items():
+                self.rules.spikes.learn(key, norm, applied)
+        if self.rules.meter:
+            self.rules.meter.count_step(applied | bad)
+        if self.gradients.weighs_first:
+            self._is_weighed.assign(tf.cast(~(applied | bad), sum_dtype()))
+        return Records(
+            sums=tf.where(closes, step.sums[0], tf.zeros_like(step.sums[0])),
+            norms=tf.stack([step.norms.get(group.key, tf.constant(NO_NORM, sum_dtype())) for group in self.groups]),
+            rows=share.global_rows,
+            again=overflowed,
+            bad=bad,
+        )
+
+    def _weigh(self, update: Rehearsed, share: Share, plan: Plan) -> Records:
+        """A first pass over a step's batches, which the host takes back."""
+        with Backup(update.provisional) as provisional:
+
+            def weigh() -> None:
+                with _kept_in(provisional, update):
+                    self.gradients.weigh(share, plan)
+
+            if update.is_the_users:  # It may set what `loss` reads.
+                self.built.call(update.update, DryStep(self.built.module, self.groups, weigh))
+            else:
+                weigh()
+        self._is_weighed.assign(plan.closes)
+        return Records(tf.zeros(self.gradients.width), tf.zeros(len(self.groups)), 0, again=plan.closes, bad=False)
+
+
+@contextlib.contextmanager
+def _kept_in(provisional: Backup, update: Rehearsed) -> Iterator[None]:
+    """Around `loss`. Run eagerly, every variable is provisional, but what `loss` changes, as a metric, must stay."""
+    before = Backup(update.provisional if tf.executing_eagerly() else ())
+    yield
+    provisional.save(only=before.changed())

@@ -1,20 +1,25 @@
-"""The other side of a step's seam: an update, and the `step` that it is given.
+"""From gradients to new weights: an update, and the `step` that it is given.
 
-An update runs on every replica, at every batch. What it does takes effect only if the batch closes a step that is
-good: `apply` is skipped otherwise, and `step.py` takes back what the update assigned by itself.
+An update runs on every replica, at every batch. It takes effect only if the batch closes a good step. Otherwise
+`apply` does nothing, and `step.py` restores what the update assigned by itself.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import attrs
 import tensorflow as tf
 
-from trainer.backend.variables import sum_dtype
+from trainer.backend.variables import is_statistic, sum_dtype
 from trainer.messages import suggest
 from trainer.model.optimizers import Group
 from trainer.traced import rows
-from trainer.traced.gradients import WholeBatch, is_statistic, times
+from trainer.traced.columns import Plan
+from trainer.traced.gradients import WholeBatch, scaled
+from trainer.traced.layer_stats import LayerMeter
+from trainer.traced.replicas import Replicas
 from trainer.traced.spikes import Spikes
 
 Update = Callable[["Step"], object]
@@ -27,6 +32,15 @@ def usual_update(key: str | None = None) -> Update:
         step.apply(step.gradients(key), key)
 
     return update
+
+
+@attrs.frozen
+class Rules:
+    """What the Trainer adds to every update."""
+
+    clip_norm: float | None
+    spikes: Spikes | None
+    meter: LayerMeter | None
 
 
 class Handle:
@@ -84,13 +98,13 @@ class Step(Handle):
         module: Any,
         groups: Sequence[Group],
         compute: Callable[[Sequence[Group]], WholeBatch],
-        closes: tf.Tensor,
-        clip_norm: float | None,
-        spikes: Spikes | None,
+        replicas: Replicas,
+        plan: Plan,
+        rules: Rules,
     ) -> None:
         super().__init__(module, groups)
-        self._compute, self._closes = compute, closes
-        self._clip_norm, self._spikes = clip_norm, spikes
+        self._compute, self._replicas, self._plan = compute, replicas, plan
+        self._clip_norm, self._spikes, self._meter = rules.clip_norm, rules.spikes, rules.meter
         self._unreached: list[tf.Tensor] = []
         self._known_norms: list[tuple[list[Any], tf.Tensor]] = []
         self.sums: list[tf.Tensor] = []
@@ -101,8 +115,8 @@ class Step(Handle):
 
     @property
     def takes_effect(self) -> tf.Tensor:
-        """By all that has been seen so far."""
-        return self._closes & self.losses_are_finite & self.gradients_are_finite & self.has_no_spike
+        """Whether the batch closes a step that is good so far."""
+        return (self._plan.closes > 0) & self.losses_are_finite & self.gradients_are_finite & self.has_no_spike
 
     @tf.autograph.experimental.do_not_convert  # AutoGraph is for the user's code alone.
     def gradients(self, key: str | None = None) -> list[tf.Tensor]:
@@ -138,12 +152,18 @@ class Step(Handle):
             own = [None if each is None or id(each) in unreached else tf.convert_to_tensor(each) for each in own]
             work.append((group, own, self._norm(group, own)))
 
-        def update() -> tuple[()]:
+        def update(meter: LayerMeter | None) -> None:
             for group, own, norm in work:
-                self._apply(group, self._clipped(group, own, norm))
-            return ()
+                with meter.measuring(group.variables, own) if meter else contextlib.nullcontext():
+                    self._apply(group, self._clipped(group, own, norm))
 
-        tf.cond(self.takes_effect, update, tuple)
+        # Measuring has a branch of its own, so that other steps keep no copy of the old weights.
+        branches: list[Callable] = [tuple, functools.partial(update, None)]
+        index = tf.cast(self.takes_effect, tf.int32)
+        if self._meter:
+            branches.append(functools.partial(update, self._meter))
+            index *= 1 + tf.cast(self._plan.measures, tf.int32)
+        self._replicas.switch(index, branches, has_collectives=any(group.is_sharded for group, _, _ in work))
 
     def _apply(self, group: Group, gradients: list[Any]) -> None:
         with contextlib.ExitStack() as stack:
@@ -151,10 +171,11 @@ class Step(Handle):
                 if gradient is not None and id(variable) in self._rows:
                     with_slots = [variable, *group.slots_of(variable)]
                     stack.enter_context(rows.only_rows_move(with_slots, self._rows[id(variable)], gradient))
-            group.apply(gradients)
+            slices = group.apply(gradients)
+        group.finish(slices)
 
     def _norm(self, group: Group, gradients: list[Any]) -> tf.Tensor:
-        """Every gradient passes through here, and is checked on the way."""
+        """The global norm. Every gradient passes through here, so this also checks that they are finite."""
         for known, norm in self._known_norms:
             if list(map(id, known)) == list(map(id, gradients)):
                 return norm
@@ -169,6 +190,4 @@ class Step(Handle):
     def _clipped(self, group: Group, gradients: list[Any], norm: tf.Tensor) -> list[Any]:
         if not self._clip_norm:
             return gradients
-        factor = self._clip_norm / tf.maximum(norm, self._clip_norm)
-        pairs = zip(group.variables, gradients, strict=True)
-        return [each if each is None or is_statistic(variable) else times(each, factor) for variable, each in pairs]
+        return scaled(group, gradients, self._clip_norm / tf.maximum(norm, self._clip_norm))
