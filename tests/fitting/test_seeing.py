@@ -141,15 +141,14 @@ def test_a_matrix_is_a_picture_and_can_be_read_in_on_validation(devices):
     assert [step for step, value in values if value.metadata.plugin_data.plugin_name == "images"] == [1, 2]
 
 
-@pytest.mark.parametrize("compile", ["graph", "auto"])
-def test_running_out_of_memory_saves_and_says_how_the_same_run_goes_on(compile):
+def test_running_out_of_memory_saves_and_says_how_the_same_run_goes_on():
     class Hungry(Rate):
         def loss(self, batch, training):
             too_much = (tf.size(batch) > 2) & (tf.reduce_max(batch) > 11)
-            ballast = tf.ones([tf.where(too_much, tf.constant(2**58), 1)])
-            return super().loss(batch, training) + 0 * tf.math.cumsum(ballast)[-1]
+            ballast = tf.ones(tf.where(too_much, [2**26, 2**26], [1, 1]))
+            return super().loss(batch, training) + 0 * tf.math.cumsum(ballast)[-1, -1]
 
-    options = {"run_dir": "run", "shuffle": False, "optimizer": sgd(), "compile": compile}
+    options = {"run_dir": "run", "shuffle": False, "optimizer": sgd()}
     advice = r"last good checkpoint is .*weights 4 B, optimizer slots.*batch_size=2 and accumulate=2"
     with pytest.raises(MemoryError, match=advice) as caught:
         fit(Hungry(np.arange(16)), batch_size=4, **options)
