@@ -62,6 +62,7 @@ def _train(parts: Parts, checkpoints: Checkpoints | None, reporter: Reporter, si
     saver = Saver(parts, checkpoints, reporter.events.flush)
     hooks = Hooks(parts, reporter, saver)
     with hooks.closing():
+        parts.learner.share_state()
         hooks.call("on_start")
         if checkpoints:
             parts.callback_states.check()

@@ -3,7 +3,7 @@
 import numpy as np
 
 from trainer.backend.devices import Hardware
-from trainer.backend.variables import preserved
+from trainer.backend.variables import Backup
 from trainer.fitting.feed import Feed
 from trainer.fitting.learner import Learner, make_learner
 from trainer.fitting.stepper import Stepper
@@ -24,7 +24,7 @@ def run(settings: Settings, module: Module, hardware: Hardware, rates: np.ndarra
         setup.checks.warn_of_doubts(learner.trace, stream, hardware.replicas, settings.accumulate)
         learner.prepare()
         stepper = Stepper(learner, Feed(stream), settings.accumulate, settings.steps_per_epoch is None, hardware.team)
-        with preserved(learner.variables().values()):
+        with Backup(learner.variables().values()):
             losses = _climb(learner, stepper, rates)
     if len(losses) < 2:
         raise FloatingPointError(f"The loss is not finite even at the rate {rates[0]:g}. Check loss() and the data.")

@@ -89,6 +89,7 @@ class Saver:
         parts, named = self._parts, self._parts.setup.built.variables()
         snapshot = parts.snapshot() if self._writes and self._run.callbacks else None
         parts.learner.take_averages()
+        parts.learner.share_state(is_final=True)
         before = {name: variables.read(variable) for name, variable in named.items()} if self._run.callbacks else {}
         yield
         final = {name: variables.read(named[name]) for name, old in before.items() if not holds(named[name], old)}
