@@ -22,8 +22,13 @@ class Share(NamedTuple):
     """1 where the last row is the next replica's, and only here to give all one shape. Empty if that cannot be."""
     copies: Any = ()
     """Its length is how many replicas have these rows. A TPU's compiler knows a length, and would not know a value."""
-    busy: Any = ()
-    """Where hosts have too few rows to go round: for each replica, whether it has any. The others get padding."""
+    replica_rows: Any = ()
+    """Where a host has too few rows to go round, those of each replica. One with none gets padding."""
+
+    @property
+    def busy(self) -> Any:
+        """Whether each replica has a row. Empty where all have."""
+        return self.replica_rows > 0 if tf.is_tensor(self.replica_rows) else ()
 
 
 @attrs.frozen
@@ -58,18 +63,22 @@ class Division:
         host, place = divmod(replica, local)
         size = rows(batch) if is_even else counts[host]
         start, stop = size * place // local, size * (place + 1) // local
-        counted, busy = tf.constant(1), ()
+        counted, replica_rows = tf.constant(1), ()
         if not is_even:
             edges = counts[:, None] * tf.range(local + 1) // local
-            busy = tf.reshape(edges[:, 1:] > edges[:, :-1], [-1])
+            replica_rows = tf.reshape(edges[:, 1:] - edges[:, :-1], [-1])
             counted = _one_if(stop > start)
             if not self.has_collectives:  # Much code fails on an empty batch, but padding would reach other replicas.
                 stop = tf.maximum(stop, start + 1)
-        copies = tf.zeros([1], tf.int32)
-        return Share(cut(batch, start, stop), counted, tf.reduce_sum(counts), tf.constant(replica), (), copies, busy)
+        copies, total = tf.zeros([1], tf.int32), tf.reduce_sum(counts)
+        return Share(cut(batch, start, stop), counted, total, tf.constant(replica), (), copies, replica_rows)
 
-    def without_repeats(self, outputs: tf.Tensor, size: Any) -> tf.Tensor:
+    def without_repeats(self, outputs: tf.Tensor, size: Any, replica_rows: Any = ()) -> tf.Tensor:
         """From all the replicas' outputs, one after another, those of the batch's own rows."""
+        if tf.is_tensor(replica_rows):
+            given = replica_rows if self.has_collectives else tf.maximum(replica_rows, 1)
+            is_own = tf.repeat(replica_rows > 0, given * (tf.shape(outputs)[0] // tf.reduce_sum(given)))
+            return tf.boolean_mask(outputs, is_own)
         if not self._needs_spare_rows(size):
             copies = self.replicas // self._parts(size)
             return outputs[: tf.shape(outputs)[0] // copies]
@@ -103,7 +112,7 @@ class Division:
 
 def on_own_rows(compute: Callable[[Share], Any], share: Share) -> Any:
     """On a replica: `compute` never sees a spare row. It is traced with and without one, so each shape is static."""
-    if tf.is_tensor(share.busy):
+    if tf.is_tensor(share.replica_rows):
         return tf.nest.map_structure(lambda result: _zero_unless(share.counted > 0, result), compute(share))
     if not tf.is_tensor(share.spare_rows):
         return compute(share)
