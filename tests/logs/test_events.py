@@ -1,6 +1,7 @@
 """Event files alone: rewinding, the settings, and a folder that cannot be written."""
 
 import html
+import json
 import os
 import re
 from pathlib import Path
@@ -11,6 +12,11 @@ import tensorflow as tf
 from helpers import curves
 from helpers import events as read_events
 from tensorboard import plugin_util
+from tensorboard.backend.event_processing.data_provider import MultiplexerDataProvider
+from tensorboard.backend.event_processing.plugin_event_multiplexer import EventMultiplexer
+from tensorboard.context import RequestContext
+from tensorboard.plugins.base_plugin import TBContext
+from tensorboard.plugins.custom_scalar.custom_scalars_plugin import CustomScalarsPlugin
 from tensorboard.plugins.hparams import metadata
 
 from trainer import TrainerWarning
@@ -145,3 +151,18 @@ def test_a_matrix_of_any_size_fits_a_screen():
     shapes = [(1, 1), (1, 3000), (3000, 2), (20, 20), (101, 101), (3, 2, 2)]
     drawn = pictures(*(np.arange(np.prod(shape)).reshape(shape) * 1e-7 for shape in shapes))
     assert len(drawn) == len(shapes) and all(max(picture.shape) < 900 for picture in drawn)
+
+
+def test_tensorboard_draws_all_layers_in_one_chart():
+    events = Events()
+    events.open("run", 0, ["train"])
+    events.scalars("train", 1, {f"{kind}/{layer}": 1 for kind in ("gradient_norm", "update_ratio") for layer in "ab"})
+    events.close()
+    reader = EventMultiplexer().AddRunsFromDirectory("run").Reload()
+    plugin = CustomScalarsPlugin(TBContext(data_provider=MultiplexerDataProvider(reader, "run")))
+    (category,) = json.loads(plugin.layout_impl(RequestContext(), ""))["category"]
+    patterns = [pattern for chart in category["chart"] for pattern in chart["multiline"]["tag"]]
+    assert [[tag for tag in curves("run/train") if re.match(pattern, tag)] for pattern in patterns] == [
+        ["gradient_norm/a", "gradient_norm/b"],
+        ["update_ratio/a", "update_ratio/b"],
+    ]

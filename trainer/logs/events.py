@@ -21,6 +21,7 @@ from trainer.messages import warn
 _GRAPH_BYTES = 16 << 20
 _LOCAL_SECONDS, _BUCKET_SECONDS = 2, 120  # Between flushes that nobody asked for.
 _TOP = ""  # The run's directory itself. HParams looks for a run's results only in and under the folder of its settings.
+_OF_LAYERS = ("gradient_norm", "update_ratio")
 Summary = tf.compat.v1.Summary
 _SCALAR = {
     "metadata": {"plugin_data": {"plugin_name": "scalars"}, "data_class": "DATA_CLASS_SCALAR"},
@@ -40,7 +41,7 @@ class Events:
         self._files: dict[str, EventFile | None] = {}  # None for one that could not be opened.
         self._written_up_to: dict[tuple[str, str], int] = {}  # A resumed run may come to its first points again.
         self._results: set[tuple[str, str]] = set()
-        self._has_warned = False
+        self._has_warned = self._has_layout = False
         self._patches = contextlib.ExitStack()
 
     @property
@@ -57,6 +58,9 @@ class Events:
 
     def scalars(self, split: str, step: int, values: dict[str, float]) -> None:
         self._write_scalars(split, step, values)
+        if not self._has_layout and any(tag.startswith(f"{_OF_LAYERS[-1]}/") for tag in values):
+            self._has_layout = True
+            self._write("train", summary=_layers_layout())
         results = {_result_tag(split, tag): value for tag, value in values.items() if (split, tag) in self._results}
         if results:
             self._write_scalars(_TOP, step, results)
@@ -167,6 +171,15 @@ def _result_tag(split: str, tag: str) -> str:
     return f"Results/{tag}" if split == "train" else f"Results/{split}_{tag}"
 
 
+def _layers_layout() -> Any:
+    """For the Custom Scalars page: all layers in one chart, where the odd one stands out."""
+    from tensorboard.plugins.custom_scalar import layout_pb2
+
+    charts = [{"title": name, "multiline": {"tag": [f"^{name}/"]}} for name in _OF_LAYERS]
+    layout = layout_pb2.Layout(category=[{"title": "layers", "chart": charts}])
+    return _text("custom_scalars__config__", layout.SerializeToString(), plugin="custom_scalars")
+
+
 def _for_hparams(value: Any) -> Any:
     """A value that HParams can send to a browser."""
     if isinstance(value, str):
@@ -193,7 +206,7 @@ def _cell(value: Any, as_code: bool = False) -> str:
     return re.sub(r"[][<>&|`*\\]|(?<![^\W_])_|_(?![^\W_])", lambda found: f"&#{ord(found[0])};", text)
 
 
-def _text(tag: str, text: str) -> Any:
+def _text(tag: str, text: str | bytes, plugin: str = "text") -> Any:
     summary = Summary()
-    summary.value.add(tag=tag, metadata={"plugin_data": {"plugin_name": "text"}}, tensor=tf.make_tensor_proto(text))
+    summary.value.add(tag=tag, metadata={"plugin_data": {"plugin_name": plugin}}, tensor=tf.make_tensor_proto(text))
     return summary
