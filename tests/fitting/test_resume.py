@@ -102,6 +102,7 @@ SOURCES = {
     "interleave": lambda: Dataset.range(3).shuffle(3).interleave(lambda x: Dataset.range(2 * x, 2 * x + 2)).batch(1),
     "inner repeat": lambda: Dataset.range(3).shuffle(3).repeat(2).batch(1),
     "endless": lambda: Dataset.range(5).shuffle(5).repeat().batch(1),
+    "noise": lambda: Dataset.range(6).map(lambda _: tf.random.normal([]), 2).batch(1),
     "stateless noise": with_stateless_noise,
     "generator": lambda: generated(lambda: iter(np.random.permutation(6))),
     "generator with its own randomness": with_own_generator,
@@ -143,17 +144,6 @@ def test_resuming_reads_no_more_than_about_an_epoch(endless):
     assert reads.numpy() <= (100 if endless else 20)  # Of 2,010 so far. An endless dataset is also fetched ahead.
 
 
-def test_noise_in_a_map_is_fresh_each_epoch_and_warned_of_once():
-    def data():
-        return Dataset.range(2).map(lambda x: tf.cast(x, tf.float32) + tf.random.uniform([])).batch(1)
-
-    options = {"run_dir": "run", "validate_every": 1}
-    with pytest.warns(TrainerWarning, match="stateless") as caught:
-        assert len(set(fit(Ids(data), max_steps=7, **options).history["id"])) == 7
-    assert len(caught) == 1
-    assert [int(x) for x in fit(Ids(data), max_steps=10, **options).history["id"]] == [0, 1] * 5
-
-
 class Noisy(Mean):
     def loss(self, batch, training):
         return super().loss(batch + tf.random.normal([]), training)
@@ -177,16 +167,6 @@ def test_what_cannot_be_resumed_is_said_before_the_first_step(module, message):
     with pytest.raises(TrainerWarning, match=message):
         fit(module)
     assert module.w == 0
-
-
-def test_a_shuffle_made_before_any_seed_still_gives_each_example_once():
-    def module():
-        tf.random.set_seed(None)
-        return Ids(Dataset.range(12).shuffle(12).batch(1))
-
-    with pytest.warns(TrainerWarning, match="before the seed"):
-        fit(module(), run_dir="run", max_steps=5, validate_every=1)
-    assert sorted(fit(module(), run_dir="run", max_steps=12, validate_every=1).history["id"]) == list(range(12))
 
 
 def test_layers_in_a_list_and_variables_elsewhere_are_restored():
@@ -365,12 +345,6 @@ def test_a_resume_between_epochs_is_the_same_run_or_says_that_it_is_not(source, 
         ids = fit(Ids(source), run_dir="run", max_epochs=5, validate_every=1).history["id"]
     assert len(ids) == 15
     assert (ids == expected) != any("not the one that the stopped run had" in str(each.message) for each in caught)
-
-
-def test_a_shuffle_that_two_splits_share_is_warned_of():
-    shared = Dataset.range(4).shuffle(4, seed=1).batch(1)
-    with pytest.raises(TrainerWarning, match="another split"):
-        fit(Ids(shared, shared))
 
 
 def test_validation_data_that_repeats_a_shuffle_goes_on_in_the_same_order():

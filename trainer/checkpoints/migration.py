@@ -39,6 +39,8 @@ def _from_format_2(state: dict[str, Any]) -> None:
     circumstances = masked(state["circumstances"])
     circumstances["number of examples in a step"] = batch_size and batch_size * accumulate
     state["training_data"] = state["training_data"] | {"batch_size": batch_size}  # Its place is counted in batches.
+    if saved_iterator := state["training_data"].get("source"):
+        state["training_data"]["source"] = _saved_iterator(saved_iterator, state["training_data"])
     loop["tally"] = loop["tally"] | {"has_steps": bool(loop["tally"]["norms"])}
 
     # It did not say which callback had scaled the rate. Of the stock ones, only this one does.
@@ -48,3 +50,24 @@ def _from_format_2(state: dict[str, Any]) -> None:
     epoch_steps = identity["steps_per_epoch"] or math.ceil(batches / accumulate) or loop["step"] / max(loop["epoch"], 1)
     loop["row_epochs"] = [min(int((step - 1) / epoch_steps), loop["step_epoch"]) for step in loop["row_steps"]]
     state |= {"loop": loop, "identity": identity, "circumstances": circumstances}
+
+
+def _saved_iterator(source: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
+    """One iterator ran through all the passes of a dataset, and gave each batch after its position in its pass."""
+    start = source if "held" in source else data  # Format 1 holds the one batch at the stream's own place.
+    numbered = source["held"] if "held" in source else [source["latest"]]
+    ends = [index for index, batch in enumerate(numbered) if index and _is_zero(batch[0])]
+    return {
+        "place": [start["passes"], start["position"], 0],
+        "held": [batch[1:] for batch in numbered[: min(ends, default=None)]],
+        "iterator": None if ends else source["iterator"],
+        "outline": None,
+        "batch_size": data["batch_size"],
+        "recuts": False,
+        "is_numbered": True,
+        "is_prefetched": source.get("prefetched", True),
+    }
+
+
+def _is_zero(position: Any) -> bool:
+    return position is not None and int(position) == 0  # A checkpoint may be read without its tensors.
