@@ -9,7 +9,7 @@ from trainer.backend import allocator, compatibility, seeds
 from trainer.backend.devices import Hardware
 from trainer.checks import inputs
 from trainer.checks.training import Checks
-from trainer.data import Stream, drawn_rows, open_stream
+from trainer.data import Stream, drawn_rows, open_stream, tf_data
 from trainer.messages import warn
 from trainer.model import adapted, built
 from trainer.model.loading import Loader
@@ -160,7 +160,7 @@ class Setup(contextlib.ExitStack):
         if data is None:
             return None, False
         reads_on = training and not settings.callbacks and not settings.max_steps  # No hook comes between its passes.
-        stream = self.open(
+        stream = self._open(
             data,
             f"data({split!r})",
             training=training,
@@ -199,14 +199,20 @@ class Setup(contextlib.ExitStack):
                 streams[split] = stream
         return streams
 
-    def open(self, data: Any, name: str, **options: Any) -> Stream:
+    def open(self, inputs: Any, name: str, **options: Any) -> Stream:
+        """For `predict`. A pipeline that augments draws other numbers at each call."""
+        tf_data.warn_of_shuffled_inputs(inputs)
+        seed = seeds.derived(self.seed, self.built.past.predictions)
+        return self._open(inputs, name, batch_size=self.settings.batch_size, seed=seed, **options)
+
+    def _open(self, data: Any, name: str, **options: Any) -> Stream:
         stream = open_stream(
             data,
             name,
             self.built.hardware,
             float64=float64.is_asked_for(self.built.layers),
             while_waiting=self._waiting,
-            **{"batch_size": self.settings.batch_size, "seed": self.seed} | options,
+            **options,
         )
         self.callback(stream.close)
         self._opened.append(stream)

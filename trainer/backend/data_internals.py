@@ -1,31 +1,170 @@
-"""The private names of `tf.data` that the package uses, each with its reason."""
+"""The private names of `tf.data` that the package uses, each with its reason.
 
+`tf.data` has no public way to look at the stages of a pipeline, or to make one again with another input.
+`data/tf_data/probe.py` tries at run time those whose loss would raise nothing.
+"""
+
+import contextlib
+import inspect
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import tensorflow as tf
+from tensorflow.core.framework import tensor_pb2
+from tensorflow.python.data.ops import structured_function
+from tensorflow.python.data.util import nest, structure
+from tensorflow.python.eager import context
+from tensorflow.python.framework import op_def_registry, random_seed
 from tensorflow.python.ops import script_ops
 
+_WRAPPED = ("_impl", "_mapped_dataset", "_dataset")  # Where file readers and ragged batches keep their real stages.
+_NOT_KEPT = {"log_warning": False, "sloppy": False, "deterministic": None}  # Arguments that some stages forget.
+_DETERMINISTIC = {"default": None, "true": True, "false": False}
 
-def stage_inputs(dataset: Any) -> list[Any]:
-    """`tf.data` has no public way to look at the stages of a pipeline."""
-    return dataset._inputs()
+
+def wrapped_stage(stage: Any) -> Any:
+    """The dataset that this one only stands for, or None."""
+    found = [each for name in _WRAPPED if isinstance(each := getattr(stage, name, None), tf.data.Dataset)]
+    return next((each for each in found if each._variant_tensor is stage._variant_tensor), None)
+
+
+def stage_inputs(stage: Any) -> list[Any]:
+    wrapped = wrapped_stage(stage)
+    return stage._inputs() if wrapped is None else [wrapped]
+
+
+def stage_functions(stage: Any) -> list[Any]:
+    """Each has its trace in `.function`."""
+    return stage._functions() if wrapped_stage(stage) is None else []
+
+
+def stage_tensors(stage: Any) -> list[tf.Tensor]:
+    """What `from_tensor_slices` was given."""
+    return getattr(stage, "_tensors", [])
+
+
+def stage_setting(stage: Any, name: str) -> Any:
+    """An argument that a stage was made with, such as its seed, buffer_size, batch_size or filename, or None."""
+    value = getattr(stage, f"_{name}", None)
+    return tf.get_static_value(value) if tf.is_tensor(value) else value
+
+
+def stage_arguments(stage: Any) -> dict[str, Any] | None:
+    """What its class would make it again from, or None if that is lost. A stage keeps each as `_<name>`."""
+    arguments = {}
+    for name, parameter in inspect.signature(type(stage)).parameters.items():
+        kept = [key for key in (f"_{name}", f"_{name}_t", f"_input_{name}") if key in vars(stage)]
+        if kept:
+            value = vars(stage)[kept[0]]
+            arguments[name] = _DETERMINISTIC.get(value, value) if name == "deterministic" else value
+        elif name in _NOT_KEPT:
+            arguments[name] = _NOT_KEPT[name]
+        elif parameter.default is parameter.empty:
+            return None
+    return arguments
+
+
+def flat_structure(spec: Any) -> dict[str, Any]:
+    """The attributes by which a raw dataset op knows its elements."""
+    types, shapes = structure.get_flat_tensor_types(spec), structure.get_flat_tensor_shapes(spec)
+    return {"output_types": types, "output_shapes": shapes}
+
+
+def call_in_place_of(function: Any, name: str, arguments: tuple[Any, ...], *extra: tf.Tensor) -> Any:
+    """Calls the registered function `name` as its stage would call `function`, with `extra` after the captures."""
+    spec, traced = function._input_structure, function.function
+    flat = structure.to_tensor_list(spec, arguments if type(spec) is tuple else arguments[0])
+    call = tf.raw_ops.StatefulPartitionedCall if is_stateful(traced) else tf.raw_ops.PartitionedCall
+    types = [output.dtype for output in traced.outputs]
+    results = call(args=[*flat, *traced.captured_inputs, *extra], Tout=types, f=name)
+    return structure.from_compatible_tensor_list(function.output_structure, list(results))
+
+
+def is_stateful(traced: Any) -> bool:
+    return traced.function_def.signature.is_stateful
+
+
+def python_of(function: Any) -> Callable:
+    return function._func
+
+
+def traced_again(function: Any) -> tf.Graph:
+    wrapper = structured_function.StructuredFunctionWrapper
+    return wrapper(function._func, "Dataset.map()", input_structure=function._input_structure).function.graph
+
+
+def map_elements(function: Callable, *structures: Any) -> Any:
+    """As `tf.nest.map_structure`, with `tf.data`'s idea of a structure."""
+    return nest.map_structure(function, *structures)
+
+
+def living_variables(graph: tf.Graph) -> list[tf.Variable]:
+    """`graph.variables` raises once one is freed, as Keras's global generator is by `set_random_seed`."""
+    return [variable for reference in graph._weak_variables if (variable := reference()) is not None]
+
+
+def variable_shape(handle: tf.Tensor) -> list[int] | None:
+    """None for a resource that is no variable."""
+    found = getattr(getattr(handle, "_handle_data", None), "shape_and_type", None)
+    return [axis.size for axis in found[0].shape.dim] if found else None
+
+
+def automatic_seeds(graph: tf.Graph) -> int:
+    """Under a global seed, the ops that were given none have the seeds from 0 up to this."""
+    return random_seed._graph_to_seed_dict.get(graph, 0)
+
+
+def op_signature(op_type: str) -> Any:
+    return op_def_registry.get(op_type)
+
+
+def register_function(definition: Any) -> None:
+    """So that ops can call it by name."""
+    context.context().add_function_def(definition)
+
+
+def unregister_function(name: str) -> None:
+    with contextlib.suppress(tf.errors.OpError, TypeError, AttributeError):  # The runtime may have been shut down.
+        context.remove_function(name)
+
+
+def python_function(token: str) -> Callable:
+    """The user's function behind a `numpy_function` or a `py_function`."""
+    registered = script_ops._py_funcs.get(token)
+    return registered._func if isinstance(registered, script_ops.EagerFunc) else registered
+
+
+def state_parts(iterator_state: tf.Tensor) -> Iterator[Any]:
+    """A saved iterator has a part for each stage. Its `metadata` is the stage's path and its keys, joined by "@@"."""
+    for part in tf.unstack(iterator_state):
+        content = tensor_pb2.TensorProto.FromString(tf.io.serialize_tensor(part).numpy()).tensor_content
+        start = next(index for index, byte in enumerate(content) if byte < 0x80) + 1  # After a varint, its length.
+        yield tensor_pb2.VariantTensorDataProto.FromString(content[start:])
+
+
+def state_from_parts(parts: list[Any]) -> tf.Tensor:
+    proto = tensor_pb2.TensorProto(dtype=tf.variant.as_datatype_enum, variant_val=parts)
+    proto.tensor_shape.dim.add(size=len(parts))
+    return tf.io.parse_tensor(proto.SerializeToString(), tf.variant)
+
+
+def is_whole(iterator_state: tf.Tensor, shuffles: int = 0) -> bool:
+    """Whether a saved iterator goes on as the living one would. Only its keys tell.
+
+    An error that a stage met as it read ahead is kept in it, to be raised again even if the data has been mended.
+    And a shuffle that has just run out is left out of it, with its count of passes: it must have so many.
+    """
+    for part in tf.unstack(iterator_state):
+        encoded = tf.io.serialize_tensor(part).numpy()
+        if re.search(rb"@@[ -?A-~]*(error_message|status_msg)", encoded):
+            return False
+        shuffles -= b"@@epoch_num_random_samples" in encoded
+    return shuffles <= 0
 
 
 def stage_graphs(dataset: Any) -> Iterator[tf.Graph]:
     return (wrapper.function.graph for wrapper in dataset._functions())
-
-
-def stage_tensors(dataset: Any) -> list[tf.Tensor]:
-    """What `from_tensor_slices` was given."""
-    return getattr(dataset, "_tensors", [])
-
-
-def stage_setting(dataset: Any, name: str) -> Any:
-    """An argument that a stage was made with, such as its seed, buffer_size, batch_size or filename, or None."""
-    value = getattr(dataset, f"_{name}", None)
-    return tf.get_static_value(value) if tf.is_tensor(value) else value
 
 
 def wrap_python_function(token: str, wrapper_class: Callable[[Callable], Any]) -> Any:
@@ -43,17 +182,3 @@ def wrap_python_function(token: str, wrapper_class: Callable[[Callable], Any]) -
             wrapper.trainer_wrapper = wrapper
         registered.trainer_wrapper = wrapper  # The registry's references are weak.
     return registered.trainer_wrapper
-
-
-def is_whole(iterator_state: tf.Tensor, shuffles: int) -> bool:
-    """Whether a saved iterator goes on as the living one would. Only its keys tell.
-
-    A shuffle that has just run out is left out of it, with its count of passes. And an error that a stage met as it
-    read ahead is kept in it, to be raised again even if the data has been mended.
-    """
-    for part in tf.unstack(iterator_state):
-        encoded = tf.io.serialize_tensor(part).numpy()
-        if re.search(rb"@@[ -?A-~]*(error_message|status_msg)", encoded):
-            return False
-        shuffles -= b"@@epoch_num_random_samples" in encoded
-    return shuffles <= 0

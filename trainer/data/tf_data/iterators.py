@@ -1,0 +1,104 @@
+"""Reads `tf.data` iterators quickly, saves them, and lets go of them without waiting."""
+
+import contextlib
+import threading
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.backend import internals
+from trainer.data.tf_data import stages
+from trainer.data.tf_data.survey import Survey
+
+_IGNORE_EXTERNAL_STATE = 1
+
+
+def prefetched(dataset: tf.data.Dataset, survey: Survey) -> tf.data.Dataset:
+    if not stages.is_a(survey.dataset, "Cache"):
+        return dataset.prefetch(2 if survey.mixes else tf.data.AUTOTUNE)
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False  # Changing threads costs more than reading a cache.
+    return dataset.with_options(options)
+
+
+def on_demand(dataset: tf.data.Dataset, survey: Survey) -> tf.data.Dataset:
+    """Without the threads that TensorFlow adds unasked, so that a batch is made only when it is read."""
+    options = tf.data.Options()
+    options.experimental_optimization.inject_prefetch = False
+    options.experimental_optimization.map_parallelization = False
+    options.experimental_optimization.map_and_batch_fusion = False
+    if not any(map(stages.has_threads, stages.walk(stages.without_last_prefetch(survey.dataset)))):
+        options.autotune.enabled = False  # It has nothing to tune, and may be slow to stop.
+    if survey.python_is_read_ahead and survey.dataset.options().threading.private_threadpool_size is None:
+        options.threading.private_threadpool_size = 0  # One a core. Paused calls must not hold up the hooks' ops.
+    return dataset.with_options(options)
+
+
+def one_pass(dataset: tf.data.Dataset) -> Generator[list[Any], None, None]:
+    """Each batch as a list of its leaves."""
+    holder = [iter(dataset)]
+    finished = False
+    try:
+        yield from leaves(holder[0])
+        finished = True
+    finally:
+        release(holder, wait=not finished)
+
+
+def next_or_none(iterator: Any) -> Any:
+    """On a pod the end must be no error, as an error there also fails whatever else is under way."""
+    if is_local(iterator):
+        return next(iterator, None)
+    element = iterator.get_next_as_optional()
+    return element.get_value() if element.has_value() else None
+
+
+def is_local(iterator_or_dataset: Any) -> bool:
+    """Whether it lives in this process, and not on a pod's host."""
+    return internals.is_in_this_process(handle(iterator_or_dataset).device)
+
+
+def leaves(iterator: Any) -> Iterator[list[Any]]:
+    """For dense leaves the bare op saves half of what a small batch costs."""
+    specs = tf.nest.flatten(iterator.element_spec)
+    resource = handle(iterator)
+    if not is_local(iterator) or not all(isinstance(spec, tf.TensorSpec) for spec in specs):
+        while (element := next_or_none(iterator)) is not None:
+            yield tf.nest.flatten(element)
+        return
+    types = [spec.dtype for spec in specs]
+    shapes = [spec.shape for spec in specs]
+    with contextlib.suppress(tf.errors.OutOfRangeError):
+        while True:
+            yield tf.raw_ops.IteratorGetNext(iterator=resource, output_types=types, output_shapes=shapes)
+
+
+def save(iterator: Any) -> tf.Tensor:
+    with tf.device("CPU:0"):
+        return tf.raw_ops.SerializeIterator(
+            resource_handle=handle(iterator), external_state_policy=_IGNORE_EXTERNAL_STATE
+        )
+
+
+def load(iterator: Any, state: tf.Tensor) -> None:
+    with tf.device("CPU:0"):
+        tf.raw_ops.DeserializeIterator(resource_handle=handle(iterator), serialized=state)
+
+
+def release(holder: list[Any], wait: bool) -> None:
+    """Empties a list that has the last reference to an iterator, on a new thread.
+
+    In TensorFlow 2.22 a dying iterator's autotuner can miss the call to stop, and is then waited for: as long again as
+    the iterator has lived, up to a minute. It seldom misses the call of a new thread. `wait` is for an iterator that
+    was left in the middle, which may still be running the user's code or holding the lock of a cache file.
+    """
+    may_be_stuck = wait
+    thread = threading.Thread(target=holder.clear, name="release iterator", daemon=may_be_stuck)
+    thread.start()
+    if wait:
+        thread.join()
+
+
+def handle(iterator: Any) -> tf.Tensor:
+    return tf.nest.flatten(iterator, expand_composites=True)[0]

@@ -1,0 +1,110 @@
+"""Mistakes in a pipeline that TensorFlow would pass over, or report in other words."""
+
+import itertools
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.backend import data_internals, seeds
+from trainer.data.stream import Stream
+from trainer.data.tf_data import stages
+from trainer.messages import warn
+
+_RETRACES = 8
+
+
+def check_batches(dataset: tf.data.Dataset, name: str) -> None:
+    specs = tf.nest.flatten(dataset.element_spec)
+    for spec in specs:
+        if not isinstance(spec, tf.TensorSpec | tf.SparseTensorSpec | tf.RaggedTensorSpec):
+            raise TypeError(f"{name} gives a {type(spec).__name__}. A batch holds dense, sparse or ragged tensors.")
+    scalars = [spec for spec in specs if spec.shape.rank == 0]
+    lengths = {spec.shape[0] for spec in specs if spec.shape.rank} - {None}
+    has_batch_stage = any(stages.is_a(stage, "Batch", "GroupByWindow") for stage in stages.walk(dataset, "Unbatch"))
+    if len(scalars) == len(specs) or (not has_batch_stage and (scalars or len(lengths) > 1)):
+        shapes = ", ".join(str(spec.shape) for spec in specs)
+        raise ValueError(f"{name} was never batched: its elements have the shapes {shapes}. Add .batch(n) to it.")
+
+
+def check_randomness(dataset: tf.data.Dataset, name: str, training: bool) -> None:
+    """Warns of randomness that does not do what it seems to."""
+    for stage in dict.fromkeys(stages.walk(dataset)):
+        if stages.is_a(stage, "Skip") and not stages.is_endless(stage) and stages.changing_shuffles(stage):
+            warn(
+                f"{name} skips part of a dataset that is shuffled anew on each pass, so a split by take and skip "
+                "leaks: each part gets the other's examples. Split before shuffling, or give the shuffle "
+                "reshuffle_each_iteration=False. list_files shuffles unless it is given shuffle=False."
+            )
+        if stages.is_a(stage, "Zip") and _zips_one_shuffle(stage):
+            warn(
+                f"{name} zips two maps of one shuffled dataset. Each reads it in another order, so the pairs do not "
+                "belong together. Make both parts in one map, or shuffle after the zip. list_files shuffles unless "
+                "it is given shuffle=False."
+            )
+        if training and stages.is_a(stage, "MapDataset") and (function := _draws_when_traced(stage)):
+            warn(
+                f"{name} maps {function}, which draws random numbers in Python. That happens once, when it is traced, "
+                "so every element gets the same ones. Use tf.random, or call it through tf.numpy_function."
+            )
+
+
+def warn_of_shuffled_inputs(inputs: Any) -> None:
+    if isinstance(inputs, tf.data.Dataset) and stages.changing_shuffles(inputs):
+        warn(
+            "predict was given a dataset that is shuffled anew on each pass, so the predictions are in an order that "
+            "no other pass over it has. Leave out the shuffle, or give shuffle=False to what made the dataset."
+        )
+
+
+def advice(stream: Stream, name: str) -> list[str]:
+    """Notes for an error that the first trace on this stream has raised."""
+    specs = tf.nest.flatten(stream.spec)
+    shapes = ", ".join(str(spec.shape) for spec in specs)
+    if any(spec.shape.rank is None for spec in specs):
+        return [
+            f"{name} gives the shapes {shapes}. numpy_function and py_function lose the shapes of their results: "
+            "give them back in the map, with tf.ensure_shape(result, shape)."
+        ]
+    if stream.batch_size is None:
+        return [f"{name} gives the shapes {shapes}. If those are single examples, add .batch(n) to it."]
+    return []
+
+
+def _zips_one_shuffle(stage: Any) -> bool:
+    """Two reads of the very same stages, as for mixup, are meant to differ."""
+    for first, second in itertools.combinations(stages.inputs(stage), 2):
+        ours, theirs = set(stages.walk(first)), set(stages.walk(second))
+        has_own_maps = all(any(stages.is_a(each, "Map") for each in own) for own in (ours - theirs, theirs - ours))
+        shuffles = set(stages.changing_shuffles(first))
+        if has_own_maps and shuffles and shuffles == set(stages.changing_shuffles(second)):
+            return True
+    return False
+
+
+def _draws_when_traced(stage: Any) -> str | None:
+    """The name of its function, if that is the user's, and its traces differ with the global RNGs."""
+    (function,) = data_internals.stage_functions(stage)
+    python = data_internals.python_of(function)
+    if str(getattr(python, "__module__", "")).partition(".")[0] in ("tensorflow", "keras", "trainer"):
+        return None
+    traces = _retraces(function)
+    first, drew = next(traces, (None, False))
+    if drew and any(other != first for other, _ in traces):
+        return f"{getattr(python, '__name__', type(python).__name__)}()"
+    return None
+
+
+def _retraces(function: Any) -> Iterator[tuple[list[Any], bool]]:
+    """The ops and constants of each, and whether it drew. An op's own seed is left out: drawing that is harmless."""
+    for number in range(_RETRACES):
+        with seeds.borrowed(number), seeds.lock, warnings.catch_warnings(action="ignore"):
+            undrawn = seeds.position()
+            try:
+                graph = data_internals.traced_again(function).as_graph_def()
+            except Exception:  # What it reads may have changed since the pipeline was made.
+                return
+            drew = seeds.position() != undrawn
+        nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
+        yield sorted((node.op, node.attr["value"].SerializeToString()) for node in nodes), drew

@@ -1,0 +1,239 @@
+"""A `tf.data.Dataset` as a source of batches. It resumes by reading the present pass of its copy up to the place."""
+
+import contextlib
+import functools
+import math
+import weakref
+import zlib
+from collections.abc import Generator, Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from trainer.backend import seeds
+from trainer.data.source import Description, Place, Source, with_rows
+from trainer.data.stream import FIRST_ROWS, checksum, to_floatx
+from trainer.data.tf_data import cache_files, iterators, stages
+from trainer.data.tf_data.copying import Copy
+from trainer.data.tf_data.file_order import FileOrder
+from trainer.data.tf_data.plan import Changes
+from trainer.data.tf_data.python_code import PythonCode
+from trainer.data.tf_data.survey import Survey
+from trainer.messages import warn
+
+_SUMMED_VALUES = 1 << 26  # Of a larger array, the checksum takes only some rows.
+
+
+@attrs.define
+class _Orders:
+    """Which of a shuffle's orders the runs of this process have trained on. A dataset may outlive a `fit`."""
+
+    used: int = 0
+    first_by_seed: dict[int, int] = attrs.Factory(dict)
+    """A run with a new seed goes on to new orders, as a second `Model.fit` does. One seed always has the same."""
+
+
+_orders: weakref.WeakKeyDictionary[Any, _Orders] = weakref.WeakKeyDictionary()
+
+
+class Pipeline(Source):
+    def __init__(self, survey: Survey, name: str, seed: int, training: bool, float64: bool) -> None:
+        super().__init__(name, seed, training)
+        dataset = survey.dataset
+        self.survey = survey
+        self.spec = tf.nest.map_structure(lambda spec: spec if float64 else _as_floatx(spec), dataset.element_spec)
+        self.endless = stages.is_endless(dataset)
+        self.length = stages.cardinality(dataset) if stages.cardinality(dataset) >= 0 else None
+        self.batch_size = stages.batch_size(dataset)
+        self.varies = survey.is_random or survey.hooks_reach_it or survey.hides_datasets
+        self.max_prefetch = 0 if survey.variables else 2 if survey.runs_python else None
+        self.python = PythonCode(self.numbers)
+        self.is_prefetched = not survey.hooks_reach_it
+
+        seeded = [stage for stage in survey.shuffles if training and not stages.is_unseeded(stage)]
+        self._orders = _orders.setdefault(seeded[-1], _Orders()) if seeded else _Orders()
+        self._first_pass = self._orders.first_by_seed.setdefault(seed, self._orders.used)
+        self._files = FileOrder(dataset) if training else None
+        self.changes = Changes(seed=seeds.derived(*self.seeds_for()))
+        self._copy: Copy | None = None
+        self._copy_error: Exception | None = None
+        self._state = self._own_state()
+        self._has_begun = False
+        cache_files.fill_split_caches(dataset)
+
+    @property
+    def copy(self) -> Copy:
+        if self._copy is None:
+            dataset = self.survey.dataset if self.is_prefetched else stages.without_last_prefetch(self.survey.dataset)
+            try:
+                self._copy = Copy(dataset, self.changes, self.python, self._finish)
+            except Exception as error:  # As from another library's stage. The pipeline itself still works.
+                if self.changes.batch_size or self.changes.lone_source is not None:
+                    raise ValueError(error) from error
+                self._copy_error, self.changes = error, Changes(seed=None, copies_nothing=True)
+                self._copy = Copy(dataset, self.changes, self.python, self._finish)
+                self._state = self._own_state()
+            self.noisy = bool(self.survey.variables or self._copy.unseeded_ops)
+        return self._copy
+
+    def change(self, **changes: Any) -> None:
+        """Has the copy made again, with other `Changes`."""
+        self.changes, self._copy = attrs.evolve(self.changes, **changes), None
+
+    def dataset_of(self, passes: int) -> tf.data.Dataset:
+        """For reading now: the split's RNGs are seeded for that pass."""
+        if not self._has_begun:
+            self.reseed(0)
+            cache_files.fill(self.survey.dataset)
+        self._has_begun = True
+        if self.survey.runs_python:  # What feeds a cache must draw as on the first pass.
+            self.reseed(passes if self.survey.generators or self.changes.seed is None else 0)
+        self._orders.used = max(self._orders.used, self._first_pass + passes + 1)
+        dataset = self.copy.of_pass(self._first_pass + passes)
+        if self.is_prefetched:
+            return iterators.prefetched(dataset, self.survey)
+        return iterators.on_demand(dataset, self.survey)
+
+    def read(self, start: Place) -> Generator[list[Any], None, None]:
+        return self.with_own_errors(iterators.one_pass(self.dataset_of(start.passes)))
+
+    def with_own_errors(self, batches: Generator) -> Generator[list[Any], None, None]:
+        try:
+            yield from batches
+            return
+        except tf.errors.OpError as error:
+            failure = self.python.own_error(error) or error
+        raise failure  # Out here, so that the user's exception keeps its own cause and context.
+
+    def get_state(self) -> dict[str, Any] | None:
+        return self._state
+
+    def set_state(self, place: Place, state: Any) -> Place | None:
+        if self.training:
+            self.take_seeds(state or {})
+        users_shuffles = self.copy.users_shuffles
+        if self.survey.repeats and (users_shuffles or self.survey.generators):  # Its count of passes is unknown.
+            return Place(0, 0, 0)
+        for skipped in range(self._has_begun, place.passes):
+            for stage in users_shuffles:
+                iter(stage)  # A shuffle draws its pass's seeds here.
+            for stage in self.survey.generators:  # It may keep count of its passes, or have an RNG of its own.
+                self.reseed(skipped)
+                iterators.next_or_none(iter(stage))
+        return Place(place.passes, 0, 0) if place.passes or not self._has_begun else None
+
+    def take_seeds(self, state: dict[str, Any]) -> None:
+        """A dataset that was made before any seed was set may have other ones in each process.
+
+        A run that has saved none was begun on the user's own shuffles and random ops, and goes on with those.
+        """
+        self._first_pass = state.get("first_pass", 0)
+        changes: dict[str, Any] = {"seed": state.get("seed")}
+        if len(saved := state.get("shuffle_seeds", [])) == len(self.survey.shuffles):
+            pairs = zip(self.survey.shuffles, saved, self._shuffle_seeds(), strict=True)
+            changes["shuffle_seeds"] = {stage: tuple(old) for stage, old, own in pairs if list(old) != own and any(old)}
+        if self._files:
+            changes["order"] = self._files.follow(state.get("files"))
+        self.change(**changes)
+        self._state = self._own_state()
+
+    def rereads(self, before: Place, place: Place) -> bool:
+        # Across the end of a pass that costs a whole one, so it is only for state that `set_state` may not reach.
+        is_opaque = self.survey.runs_python or self.survey.hides_datasets
+        return before.passes == place.passes or is_opaque
+
+    @contextlib.contextmanager
+    def turn(self) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            if self.survey.runs_python:
+                stack.enter_context(self.python.being_read())
+                stack.enter_context(self.numbers.turn())
+            yield
+
+    def reseed(self, *numbers: int) -> None:
+        if self.survey.runs_python:  # Otherwise the RNGs are not this split's own.
+            super().reseed(*numbers)
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        variables = self.survey.variables_read_ahead
+        before = checksum([variable.numpy() for variable in variables])
+        with self.python.paused() if self.survey.python_is_read_ahead else contextlib.nullcontext():
+            yield
+        if before != checksum([variable.numpy() for variable in variables]):
+            warn(
+                f"A hook has changed a variable that {self.name} reads in or before a parallel stage or a prefetch, so "
+                "the change reaches the batches at no defined step. Read it in a plain map after those."
+            )
+
+    def describe(self) -> Description:
+        dataset = self.survey.dataset
+        return Description(
+            caveats=[f"{self.name} {caveat}" for caveat in self._caveats()],
+            checksum=lambda: self._checksum,
+            fingerprint=lambda: zlib.crc32(repr(stages.selection(dataset)).encode()),
+            first_rows=self._first_rows,
+        )
+
+    def close(self) -> None:
+        self.python.close()
+
+    def _caveats(self) -> Iterator[str]:
+        copy = self._copy
+        if copy is not None and self._copy_error and (copy.unseeded_ops or copy.has_unseeded_shuffle):
+            yield f"has a stage that the Trainer cannot seed ({self._copy_error!r}). Shuffle and augment after it"
+        elif copy is not None and copy.unseeded_ops:
+            yield (
+                f"draws random numbers where the Trainer cannot seed them ({', '.join(copy.unseeded_ops)}). "
+                "Draw them in a map, or use stateless ops"
+            )
+        elif copy is not None and copy.has_unseeded_shuffle and self.training:
+            yield "has a shuffle whose order the Trainer must keep, and which has no seed. Give it seed="
+        if self.survey.is_unordered and self.training:
+            yield "lets its order vary. Drop deterministic=False"
+
+    def _shuffle_seeds(self) -> list[list[int]]:
+        own = {
+            stage: [int(stages.setting(stage, name)) for name in ("seed", "seed2")] for stage in self.survey.shuffles
+        }
+        return [list(self.changes.shuffle_seeds.get(stage, pair)) for stage, pair in own.items()]
+
+    def _own_state(self) -> dict[str, Any]:
+        seeded = {"seed": self.changes.seed, "first_pass": self._first_pass, "shuffle_seeds": self._shuffle_seeds()}
+        return seeded | {"files": self._files and self._files.state}
+
+    @functools.cached_property
+    def _checksum(self) -> int | None:
+        if self._files and self._files.state:  # Its labels may come in any order.
+            return self._files.state["names"]
+        arrays = stages.arrays(self.survey.dataset)
+        sums = [checksum(array[:: math.ceil(array.shape.num_elements() / _SUMMED_VALUES) or 1]) for array in arrays]
+        return checksum(np.array(sums)) if sums else None
+
+    def _first_rows(self) -> list[np.ndarray]:
+        if any(stages.is_a(stage, "Skip", "Filter", "Shard") for stage in stages.walk(self.survey.dataset)):
+            return []
+        return [array[:FIRST_ROWS].numpy() for array in stages.arrays(self.survey.dataset)]
+
+    def _finish(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        def cast_all(*parts: Any) -> Any:
+            # `map` spreads a plain tuple over the arguments, and passes anything else whole.
+            return tf.nest.map_structure(to_floatx, parts if type(self.spec) is tuple else parts[0])
+
+        if self.spec != dataset.element_spec:
+            dataset = dataset.map(tf.autograph.experimental.do_not_convert(cast_all))
+        if self.changes.batch_size:
+            variant = tf.data.experimental.to_variant(dataset)
+            return tf.data.experimental.from_variant(variant, tf.nest.map_structure(with_rows, self.spec))
+        return dataset
+
+
+def _as_floatx(spec: Any) -> Any:
+    dtype = to_floatx(tf.zeros([], spec.dtype)).dtype if spec.dtype == tf.float64 else spec.dtype
+    if dtype == spec.dtype:
+        return spec
+    if isinstance(spec, tf.RaggedTensorSpec):
+        return tf.RaggedTensorSpec(spec.shape, dtype, spec.ragged_rank, spec.row_splits_dtype)
+    return type(spec)(spec.shape, dtype)

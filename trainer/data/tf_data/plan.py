@@ -1,0 +1,102 @@
+"""Decides which stages of a pipeline the Trainer makes again: those with randomness or Python code, and all after."""
+
+import collections
+from collections.abc import Iterator
+from typing import Any
+
+import attrs
+import numpy as np
+import tensorflow as tf
+
+from trainer.backend import data_internals
+from trainer.data.tf_data import stages
+
+_NEVER_COPIED = ("Snapshot", "CopyToDevice", "MapOnGpu")
+
+
+@attrs.frozen(kw_only=True, eq=False)
+class Changes:
+    seed: int | None
+    """None leaves all randomness as the user made it."""
+    shuffle_seeds: dict[Any, tuple[int, int]] = attrs.Factory(dict)
+    """In place of those that these stages have."""
+    order: np.ndarray | None = None
+    """In which to read each tensor of as many rows."""
+    batch_size: int | None = None
+    lone_source: Any = None
+    """A stage to be made the only source of a mix."""
+    copies_nothing: bool = False
+
+
+class Plan:
+    """Which stages a copy makes again."""
+
+    def __init__(self, dataset: tf.data.Dataset, changes: Changes) -> None:
+        self.changes = changes
+        self.uses = collections.Counter(stages.walk(dataset))
+        size = stages.batch_size(dataset)
+        batches = stages.last_batches(dataset) if changes.batch_size else []
+        self.resized = [stage for stage in batches if stages.setting(stage, "batch_size") == size]
+        self._kept = self._frozen_splits()
+        self._answers: dict[Any, bool] = {}
+
+    def copies(self, stage: Any) -> bool:
+        if stage not in self._answers:
+            self._answers[stage] = not self.changes.copies_nothing and self._copies(stage)
+        return self._answers[stage]
+
+    def left_alone(self, stage: Any) -> Iterator[Any]:
+        """The last stage of each part of the pipeline that stays the user's own."""
+        if self.copies(stage):
+            for source in stages.inputs(stage):
+                yield from self.left_alone(source)
+        else:
+            yield stage
+
+    def varies(self, dataset: Any) -> bool:
+        """Whether its copy depends on the number of the pass."""
+        each_pass = [stage for stage in stages.walk(dataset, "Cache") if self.copies(stage)]
+        return any(self.keys(stage) or stages.reshuffles(stage) for stage in each_pass)
+
+    def reseeds(self, stage: Any) -> bool:
+        if self.changes.seed is None or not stages.has_seeds(stage) or stage in self._kept:
+            return False
+        return stages.reshuffles(stage) or self._has_new_seeds(stage)
+
+    def keys(self, stage: Any) -> bool:
+        is_random = stages.draws(stage) or stages.runs_python(stage)
+        return self.changes.seed is not None and is_random and len(stages.traces(stage)) == 1
+
+    def reorders(self, stage: Any) -> bool:
+        order = self.changes.order
+        return order is not None and stages.is_a(stage, "_TensorSlice") and stages.cardinality(stage) == len(order)
+
+    def _has_new_seeds(self, stage: Any) -> bool:
+        return stages.is_unseeded(stage) or stage in self.changes.shuffle_seeds
+
+    def _copies(self, stage: Any) -> bool:
+        if self.reseeds(stage) or self.reorders(stage) or stage is self.changes.lone_source:
+            return True
+        if stages.is_a(stage, "Cache"):
+            return self._copies_cache(stage)
+        if stages.is_a(stage, *_NEVER_COPIED) or stages.reshuffles(stage) or stages.is_unseeded(stage):
+            return False
+        if not (stages.only_hands_on(stage) or data_internals.stage_arguments(stage)):
+            return False
+        is_changed = stages.runs_python(stage) or self.keys(stage) or stage in self.resized
+        return is_changed or any(map(self.copies, stages.inputs(stage)))
+
+    def _copies_cache(self, cache: Any) -> bool:
+        """A copy must be filled again, so it is only for contents that another process would not repeat."""
+        before = list(stages.walk(cache))
+        if stages.cache_file(cache) or self.changes.seed is None or not self._kept.isdisjoint(before):
+            return False
+        return any(self._has_new_seeds(stage) or stages.draws(stage) or self.reorders(stage) for stage in before)
+
+    def _frozen_splits(self) -> set[Any]:
+        """Shuffles that are done once and then cut. The user may read another part, so their order must stay."""
+        cuts = [stage for stage in self.uses if stages.is_a(stage, "Take", "Skip", "Shard", "Filter")]
+        below = {stage for cut in cuts for stage in stages.walk(cut)}
+        cached = {each for stage in below if stages.is_a(stage, "Cache") for each in stages.walk(stage)}
+        shuffles = (stage for stage in below if stages.is_a(stage, "Shuffle"))
+        return {stage for stage in shuffles if stage in cached or not stages.reshuffles(stage)}

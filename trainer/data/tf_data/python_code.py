@@ -1,0 +1,135 @@
+"""The user's Python code inside a pipeline: generators, and the functions of `numpy_function` and `py_function`.
+
+TensorFlow calls it on threads of its own. The Trainer's copy of the pipeline calls it through a wrapper, so that it
+draws the split's own random numbers, its results are copied before it can reuse their buffers, and its exception is
+kept.
+"""
+
+import collections
+import contextlib
+import copy
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import tensorflow as tf
+
+from trainer.backend import seeds
+from trainer.data.stream import checksum
+
+_TRIAL_CALLS = 64
+_PATIENCE_WITH_DRAWS = 300.0  # Seconds. Code that is not waited for may draw another's numbers.
+
+
+class PythonCode:
+    """All of it in one pipeline."""
+
+    def __init__(self, rng: seeds.SplitRng) -> None:
+        self.calls_to_repeat = 0
+        """So many of the next calls are made twice, to learn whether the code `has_own_state`."""
+        self.has_own_state = False
+        self._rng = rng
+        self._errors: collections.deque[BaseException] = collections.deque(maxlen=16)
+        self._has_generator = self._has_seeded_calls = False
+        self._one_at_a_time = threading.RLock()
+        self._changed = threading.Condition()
+        self._is_paused = self._is_read = self._is_closed = False
+
+    def wrapped(self, function: Callable, salt: int | None, is_parallel: bool) -> Callable:
+        """With a `salt`, the wrapper takes the element's key first, and seeds the global RNGs from the two.
+
+        There is only one of each RNG, so seeded calls run one at a time. A parallel stage whose first calls draw
+        nothing is not seeded from then on, and so stays parallel.
+        """
+        self._has_seeded_calls |= salt is not None
+        self._has_generator |= salt is None
+        trials_left, draws = _TRIAL_CALLS, False
+
+        def call(*arguments: Any) -> Any:
+            nonlocal trials_left, draws
+            numbers = () if salt is None else (*divmod(int(arguments[0]), 2**32), salt)
+            arguments = arguments[len(numbers) > 0 :]
+            if numbers and is_parallel and not (trials_left or draws):
+                return self._call(function, arguments)
+            with self._own_rngs(numbers):
+                undrawn = seeds.position() if trials_left else None
+                result = self._call(function, arguments)
+                if trials_left and seeds.position() != undrawn:
+                    draws, self._rng.patience = True, _PATIENCE_WITH_DRAWS
+                trials_left = max(trials_left - 1, 0)
+                return result
+
+        return call
+
+    def own_error(self, error: tf.errors.OpError) -> BaseException | None:
+        """The exception that TensorFlow has made this error of."""
+        for raised in reversed(self._errors):
+            if type(raised).__name__ in error.message and str(raised) in error.message:
+                return raised
+        return None
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """Stops the calls that a stage makes as it reads ahead, unless the Trainer's reader needs them."""
+        with self._setting("_is_paused"):
+            with seeds.lock:  # Waits for the calls that are under way.
+                pass
+            yield
+
+    def being_read(self) -> contextlib.AbstractContextManager[None]:
+        return self._setting("_is_read")
+
+    def close(self) -> None:
+        with self._changed:
+            self._is_closed = True
+            self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _setting(self, flag: str) -> Iterator[None]:
+        before = getattr(self, flag)
+        try:
+            with self._changed:
+                setattr(self, flag, True)
+                self._changed.notify_all()
+            yield
+        finally:
+            with self._changed:
+                setattr(self, flag, before)
+                self._changed.notify_all()
+
+    @contextlib.contextmanager
+    def _own_rngs(self, numbers: tuple[int, ...]) -> Iterator[None]:
+        with contextlib.ExitStack() as stack:
+            with self._changed:
+                self._changed.wait_for(lambda: self._is_read or self._is_closed or not self._is_paused)
+            stack.enter_context(seeds.running_input())
+            stack.enter_context(self._rng.turn())
+            if self._has_seeded_calls:
+                stack.enter_context(self._one_at_a_time)
+            if numbers and self._has_generator:  # That goes on from where it was.
+                stack.enter_context(seeds.borrowed(*numbers))
+            elif numbers:
+                seeds.reseed(*numbers)
+            yield
+
+    def _call(self, function: Callable, arguments: tuple[Any, ...]) -> Any:
+        self._rng.show_life()
+        try:
+            if self.calls_to_repeat > 0:
+                self.calls_to_repeat -= 1
+                self.has_own_state |= _checksum(function, arguments) != _checksum(function, arguments)
+            return tf.nest.map_structure(_copied, function(*arguments))
+        except BaseException as error:
+            self._errors.append(error)
+            raise
+
+
+def _checksum(function: Callable, arguments: tuple[Any, ...]) -> int:
+    with seeds.borrowed(0):
+        return checksum(function(*copy.deepcopy(arguments)))
+
+
+def _copied(value: Any) -> Any:
+    """TensorFlow uses the memory of an array that happens to be aligned as it likes."""
+    return value.copy() if isinstance(value, np.ndarray) else value

@@ -1,0 +1,203 @@
+"""A pipeline that resumes by loading its iterator, as one with a `repeat` or a mix does.
+
+The iterator is ahead of the steps, so a snapshot holds the batches in between too. Where no new snapshot can be taken,
+as after a corrupt record, the checkpoint has the last one, and a resume reads on from there to the place.
+"""
+
+import collections
+import itertools
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.backend import data_internals
+from trainer.data.source import Batch, Place
+from trainer.data.stream import cut, rows
+from trainer.data.tf_data import iterators, mixes, stages
+from trainer.data.tf_data.pipeline import Pipeline
+from trainer.data.tf_data.survey import Survey
+
+_CALLS_TO_REPEAT = 8
+_TRIAL_BATCHES = 64
+
+
+class SavedPipeline(Pipeline):
+    """Until it is given a saved iterator, one that need not save its own is a plain `Pipeline`."""
+
+    def __init__(self, survey: Survey, name: str, seed: int, training: bool, float64: bool) -> None:
+        super().__init__(survey, name, seed, training, float64)
+        self._iterator: Any = None
+        self._batches: Iterator[list[Any]] | None = None  # The rest of the open pass, after those `_held`.
+        self._held: collections.deque[list[Any]] = collections.deque()
+        self._recuts = False
+        self._is_numbered = False  # Whether the iterator runs through all passes, and numbers the batches of each.
+        self._mix = mixes.Mix(survey.dataset)
+        self._has_snapshot = False
+        if survey.saves_its_iterator:
+            self._save_from_now_on()
+
+    def _save_from_now_on(self) -> None:
+        self.snapshot = self._snapshot
+        if self.max_prefetch is None:  # More would swell the checkpoints, and hold up a change of the mix.
+            self.max_prefetch = 2
+
+    def read(self, start: Place) -> Generator[list[Any], None, None]:
+        if self._batches is None and not self.snapshot:
+            return super().read(start)
+        if self._batches is None:
+            self._iterator = iter(self.dataset_of(start.passes))
+            self._batches = iterators.leaves(self._iterator)
+        return self.with_own_errors(self._rest_of_pass())
+
+    def _rest_of_pass(self) -> Generator[list[Any], None, None]:
+        while leaves := self._next_recut() if self._recuts else self._next():
+            if self.python.has_own_state:
+                self.python.has_own_state, self.python.calls_to_repeat = False, 0
+                self.warnings.append(
+                    f"{self.name} calls a Python function with state that no checkpoint holds, such as a generator of "
+                    "its own, so this is not the run that was stopped. Draw from np.random."
+                )
+            yield leaves
+        self._drop_iterator(wait=False)
+        if self.changes.batch_size:
+            self.change(batch_size=None)
+
+    def _next(self) -> list[Any] | None:
+        if self._held:
+            return self._held.popleft()
+        return next(self._batches or iter(()), None)
+
+    def _next_recut(self) -> list[Any] | None:
+        """A saved iterator fits only the batch size that it had, so after a change its batches are cut anew."""
+        size, leaves = self.batch_size or 0, self._next()
+        while leaves and rows(leaves) < size and (more := self._next()):
+            if any(ours.shape[1:] != theirs.shape[1:] for ours, theirs in zip(leaves, more, strict=True)):
+                self._held.appendleft(more)  # They are padded to different lengths.
+                break
+            leaves = list(map(_joined, leaves, more))
+        if leaves and rows(leaves) > size:
+            self._held.appendleft(cut(leaves, size, rows(leaves)))
+            return cut(leaves, 0, size)
+        return leaves
+
+    def _snapshot(self, prefetched: Sequence[Batch], end: Place) -> dict[str, Any] | None:
+        start = prefetched[0].place if prefetched else end
+        plain = dict(self.get_state() or {})
+        if self._batches is None and not prefetched:  # A pass is about to begin.
+            return plain
+        if start.passes != end.passes:  # The iterator of that pass has ended.
+            held, iterator = [batch.leaves for batch in prefetched if batch.place.passes == start.passes], None
+        else:
+            held = [*(batch.leaves for batch in prefetched), *self._held]
+            try:
+                iterator = None if self._iterator is None else iterators.save(self._iterator)
+            except tf.errors.OpError as error:
+                self.snapshot = None
+                self.warnings.append(
+                    f"The iterator of {self.name} cannot be saved, so resuming will read it again: {error.message}"
+                )
+                return plain
+        shuffles = [stage for stage in self.copy.users_shuffles if stages.is_a(stage, "Shuffle")]
+        if iterator is not None and not data_internals.is_whole(iterator, len(shuffles)):
+            return None if self._has_snapshot else plain
+        self._has_snapshot = True
+        return plain | {
+            "place": list(start),
+            "held": [tf.nest.flatten(leaves, expand_composites=True) for leaves in held],
+            "iterator": iterator,
+            "outline": self._outline(),
+            "batch_size": self.changes.batch_size or self.batch_size,
+            "recuts": self._recuts,
+            "is_numbered": self._is_numbered,
+            "is_prefetched": self.is_prefetched,
+            "mix": self._mix.get_state(),
+        }
+
+    def set_state(self, place: Place, state: Any) -> Place | None:
+        self._drop_iterator(wait=True)
+        if not state or "held" not in state:
+            return super().set_state(place, state)
+        self.take_seeds(state)
+        start = Place(*state["place"])
+        try:
+            self._restore(state, start)
+        except (tf.errors.OpError, ValueError):
+            self.warnings.append(
+                f"The saved iterator does not fit {self.name}, which has changed. Reading up to the place instead."
+            )
+            self._drop_iterator(wait=True)
+            self._mix = mixes.Mix(self.survey.dataset)
+            self.change(batch_size=None, lone_source=None)
+            return super().set_state(place, state)
+        self._save_from_now_on()
+        self._has_snapshot = True
+        self.python.calls_to_repeat = _CALLS_TO_REPEAT
+        return start
+
+    def _restore(self, state: dict[str, Any], start: Place) -> None:
+        old_size = state["batch_size"]
+        is_resized = bool(old_size and self.batch_size and old_size != self.batch_size)
+        is_remixed = self._mix.set_state(state.get("mix"))
+        if not is_remixed and state["outline"] not in (None, self._outline()):
+            raise ValueError("A shuffle buffer or a shape has changed.")
+        self.is_prefetched = state["is_prefetched"]
+        self.change(batch_size=old_size if is_resized else None, lone_source=self._mix.lone_source)
+        self._recuts, self._is_numbered = is_resized or state["recuts"], state["is_numbered"]
+        specs = tf.nest.flatten(self.spec)
+        self._held.extend(tf.nest.pack_sequence_as(specs, flat, expand_composites=True) for flat in state["held"])
+        self._batches = iter(())
+        if state["iterator"] is None:
+            return
+        dataset = self.dataset_of(start.passes)
+        self._iterator = iter(dataset.enumerate().repeat() if self._is_numbered else dataset)
+        saved = state["iterator"]
+        if is_remixed:
+            saved = self._mix.refitted(saved, fresh=iterators.save(self._iterator))
+            self.warnings.extend(f"{self.name} {doubt}" for doubt in self._mix.doubts)
+        if is_remixed or is_resized or state["outline"] is None:
+            self._try(saved, old_size if is_resized else None)
+        iterators.load(self._iterator, saved)
+        self._batches = iterators.leaves(self._iterator)
+        if self._is_numbered:
+            self._batches = _until_next_pass(self._batches, has_begun=bool(start.position or self._held))
+
+    def _try(self, saved: tf.Tensor, size: int | None) -> None:
+        """A state that does not fit may show that only once the elements that were fetched ahead are used up."""
+        iterators.load(self._iterator, saved)
+        batches = itertools.islice(iterators.leaves(self._iterator), _TRIAL_BATCHES)
+        sizes = [{leaf.shape[0] for leaf in leaves if leaf.shape.rank} for leaves in batches]
+        if size and sizes and {size} not in sizes[len(sizes) // 2 :]:
+            raise ValueError("A map after the batch has the new size built in.")
+
+    def close(self) -> None:
+        super().close()
+        self._drop_iterator(wait=True)
+
+    def _drop_iterator(self, wait: bool) -> None:
+        holder = [self._iterator, self._batches]
+        self._iterator = self._batches = None
+        self._recuts = self._is_numbered = False
+        self._held.clear()
+        if holder[0] is not None:
+            iterators.release(holder, wait)
+
+    def _outline(self) -> list[str]:
+        """What must stay the same for a saved iterator to fit."""
+        shuffles = [stage for stage in self.survey.shuffles if stages.is_a(stage, "Shuffle")]
+        buffers = [f"shuffle({stages.setting(stage, 'buffer_size')})" for stage in shuffles]
+        return [*buffers, *(f"{spec.dtype.name} {spec.shape[1:]}" for spec in tf.nest.flatten(self.spec))]
+
+
+def _until_next_pass(numbered: Iterator[list[Any]], has_begun: bool) -> Iterator[list[Any]]:
+    for position, *leaves in numbered:
+        if has_begun and int(position) == 0:
+            return
+        has_begun = True
+        yield leaves
+
+
+def _joined(first: Any, second: Any) -> Any:
+    if isinstance(first, tf.SparseTensor):
+        return tf.sparse.concat(0, [first, second])
+    return tf.concat([first, second], 0) if first.shape.rank else first

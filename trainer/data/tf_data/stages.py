@@ -1,0 +1,179 @@
+"""What the stages of a `tf.data` pipeline say about it."""
+
+import os
+import weakref
+from collections.abc import Iterator
+from typing import Any
+
+import tensorflow as tf
+
+from trainer.backend import data_internals, graphs
+from trainer.backend.data_internals import stage_inputs as inputs
+from trainer.backend.data_internals import stage_setting as setting
+
+SHUFFLE_OPS = frozenset({"ShuffleDatasetV3", "RandomDataset", "RandomDatasetV2"})
+_ops: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
+
+
+def walk(dataset: Any, stop: str | None = None) -> Iterator[Any]:
+    """Every stage from the last to the first, but none that feeds one of the kind `stop`."""
+    yield dataset
+    if not (stop and is_a(dataset, stop)):
+        for source in inputs(dataset):
+            yield from walk(source, stop)
+
+
+def is_a(stage: Any, *kinds: str) -> bool:
+    """Kinds are words in the names of the stages' classes, such as "Shuffle" or "Batch"."""
+    return any(kind in type(stage).__name__ for kind in kinds)
+
+
+def traces(stage: Any) -> list[tf.Graph]:
+    return [function.function.graph for function in data_internals.stage_functions(stage)]
+
+
+def ops(stage: Any) -> set[str]:
+    """The types of op in its functions."""
+    if stage not in _ops:
+        _ops[stage] = {op for graph in traces(stage) for op in graphs.op_types(graph)}
+    return _ops[stage]
+
+
+def cardinality(dataset: Any) -> int:
+    with tf.init_scope():
+        return int(dataset.cardinality())
+
+
+def is_endless(dataset: Any) -> bool:
+    """Sees past a filter or a flat_map, after which TensorFlow calls an endless dataset's length unknown."""
+    if cardinality(dataset) != tf.data.UNKNOWN_CARDINALITY:
+        return cardinality(dataset) == tf.data.INFINITE_CARDINALITY
+    if is_mix(dataset) and not setting(dataset, "stop_on_empty_dataset"):
+        return is_endless(inputs(dataset)[0]) and any(map(is_endless, inputs(dataset)[1:]))
+    return bool(inputs(dataset)) and not is_a(dataset, "Take") and all(map(is_endless, inputs(dataset)))
+
+
+def is_mix(stage: Any) -> bool:
+    """`sample_from_datasets` or `choose_from_datasets`. Its first input picks among the others."""
+    return is_a(stage, "DirectedInterleave")
+
+
+def last_batches(dataset: Any) -> list[Any]:
+    """The stages that make the batches which it gives."""
+    if setting(dataset, "batch_size") is not None:
+        return [dataset]
+    if is_a(dataset, "Unbatch", "Rebatch", "GroupByWindow"):
+        return []
+    return [stage for source in inputs(dataset)[is_mix(dataset) :] for stage in last_batches(source)]
+
+
+def batch_size(dataset: Any) -> int | None:
+    return next((int(setting(stage, "batch_size")) for stage in last_batches(dataset)), None)
+
+
+def has_seeds(stage: Any) -> bool:
+    """A shuffle, or `Dataset.random`."""
+    return setting(stage, "seed2") is not None and not is_a(stage, "AndRepeat")
+
+
+def is_unseeded(stage: Any) -> bool:
+    """Whether it was made before any seed was set, and so draws its own from the system."""
+    return has_seeds(stage) and setting(stage, "seed") == 0 and setting(stage, "seed2") == 0
+
+
+def reshuffles(stage: Any) -> bool:
+    """Whether a shuffle, or `Dataset.random`, gives something else on each pass."""
+    if is_a(stage, "Random"):
+        return bool(setting(stage, "rerandomize")) or is_unseeded(stage)
+    return bool(setting(stage, "reshuffle_each_iteration"))
+
+
+def changing_shuffles(dataset: Any) -> list[Any]:
+    """Those that give it another order on each pass."""
+    return [stage for stage in walk(dataset, "Cache") if is_a(stage, "Shuffle") and reshuffles(stage)]
+
+
+def is_seed_state(variable: tf.Variable) -> bool:
+    """That of a Keras `SeedGenerator` or a `tf.random.Generator`."""
+    return "seed_generator_state" in variable.name or "StateVar" in variable.name
+
+
+def seed_handles(graph: tf.Graph) -> list[tf.Tensor]:
+    """Those of the seed generators that it uses. A variable of two numbers that nobody holds any more was one."""
+    living = {id(variable.handle): variable for variable in data_internals.living_variables(graph)}
+
+    def is_seed(handle: tf.Tensor) -> bool:
+        variable = living.get(id(handle))
+        return data_internals.variable_shape(handle) == [2] if variable is None else is_seed_state(variable)
+
+    return [tensor for tensor in graph.external_captures if tensor.dtype == tf.resource and is_seed(tensor)]
+
+
+def variables(stage: Any) -> list[tf.Variable]:
+    """Those that its functions use, other than seed generators."""
+    found = (variable for graph in traces(stage) for variable in data_internals.living_variables(graph))
+    return [variable for variable in found if not is_seed_state(variable)]
+
+
+def draws(stage: Any) -> bool:
+    """Whether its functions have random ops, random layers, or shuffles of their own."""
+    return bool(ops(stage) & (graphs.UNSAVED_RANDOM | SHUFFLE_OPS)) or any(map(seed_handles, traces(stage)))
+
+
+def runs_python(stage: Any) -> bool:
+    return bool(ops(stage) & graphs.PYTHON)
+
+
+def is_generator(stage: Any) -> bool:
+    return "GeneratorDataset" in ops(stage)
+
+
+def holds_datasets(stage: Any) -> bool:
+    """Whether it takes in other datasets, whose stages `walk` cannot reach."""
+    tensors = [tensor for graph in traces(stage) for tensor in graph.external_captures]
+    nested = any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(stage.element_spec))
+    return (nested and not inputs(stage)) or any(tensor.dtype == tf.variant for tensor in tensors)
+
+
+def has_threads(stage: Any) -> bool:
+    """Whether it reads ahead by itself, or its function makes a dataset that does."""
+    kinds = ("Parallel", "Prefetch", "MapAndBatch")
+    return is_a(stage, *kinds) or any(op.startswith(kinds) and "Dataset" in op for op in ops(stage))
+
+
+def without_last_prefetch(dataset: Any) -> Any:
+    while is_a(dataset, "Prefetch"):
+        (dataset,) = inputs(dataset)
+    return dataset
+
+
+def cache_file(stage: Any) -> str | None:
+    """The file of a cache, "" for one in memory, and None for any other stage."""
+    return tf.compat.as_text(setting(stage, "filename")) if is_a(stage, "Cache") else None
+
+
+def slices(dataset: Any) -> list[tf.Tensor]:
+    """The tensors in memory that it is made from."""
+    sources = [stage for stage in walk(dataset) if is_a(stage, "_TensorSlice")]
+    return [tensor for stage in sources for tensor in data_internals.stage_tensors(stage)]
+
+
+def arrays(dataset: Any) -> list[tf.Tensor]:
+    """Strings are left out: they are often paths, which may move."""
+    return [tensor for tensor in slices(dataset) if tensor.dtype.is_numeric or tensor.dtype.is_bool]
+
+
+def selection(dataset: Any) -> list[Any]:
+    """What picks its examples, as far as that shows without reading: its shards, its skips, and its first sources."""
+    found = [setting(stage, name) for stage in walk(dataset) for name in ("index", "count", "start", "stop")]
+    found = [int(value) for value in found if value is not None]
+    for tensor in slices(dataset):
+        if tensor.dtype == tf.string:  # Files are listed in any order, and may lie elsewhere on each machine.
+            found.append(min(map(os.path.basename, tf.reshape(tensor, [-1]).numpy()), default=b""))
+        elif tensor.dtype.is_numeric:
+            found.append(tensor[:2].numpy().tobytes())
+    return found
+
+
+def only_hands_on(stage: Any) -> bool:
+    return data_internals.wrapped_stage(stage) is not None or is_a(stage, "Options", "Restructured")
