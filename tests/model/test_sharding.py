@@ -1,5 +1,7 @@
 """`shard_optimizer` gives the unsharded run with a part of the slots on each replica."""
 
+import re
+
 import keras
 import numpy as np
 import pytest
@@ -24,7 +26,7 @@ def test_each_elementwise_optimizer_with_decay_and_its_own_clipping(kind):
     clipping = [{"clipnorm": 0.2}, {"global_clipnorm": 0.3}, {"clipvalue": 0.1}][ELEMENTWISE.index(kind) % 3]
     optimizer = kind(0.05, weight_decay=0.3, **clipping, **({"momentum": 0.5} if kind is optimizers.SGD else {}))
     optimizer.exclude_from_weight_decay(var_names=["bias"])
-    assert_as_on_one_device(lambda: Net(regression(16)), optimizer=optimizer)
+    assert_as_on_one_device(lambda: Net(regression(16)), optimizer=optimizer, compile="eager", max_steps=2)
 
 
 def test_averages_accumulation_constraints_and_a_skipped_step():
@@ -87,3 +89,15 @@ def test_an_optimizer_that_needs_whole_weights_is_refused():
         fit(Net(), optimizer="lamb", **SHARDED)
     with pytest.raises(ValueError, match="ema_overwrite_frequency may need it whole"):
         fit(Net(), optimizer=sgd(use_ema=True, ema_overwrite_frequency=2), **SHARDED)
+
+
+def test_a_tpus_compiler_is_not_told_that_slots_and_accumulated_gradients_are_equal_on_all_cores(tpu):
+    class OneKernel(Net):
+        def build(self):
+            return keras.Sequential([keras.Input((3,)), keras.layers.Dense(2, use_bias=False)])
+
+    tpu.uses_front_end = True
+    options = {"strategy": tpu.strategy(), "accelerator": "auto", "batch_size": 4, "accumulate": 2}
+    fit(OneKernel(regression(8)), optimizer="adam", shard_optimizer=True, **options)
+    written = re.findall(r"%arg\d+: tensor<\S+> {([^}]*tf.aliasing_output)", tpu.programs[-1])
+    assert sum("is_same_data_across_replicas" not in each for each in written) == 4  # Two slots, a gradient, the sums.

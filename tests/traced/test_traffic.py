@@ -111,3 +111,45 @@ def test_weighing_the_terms_first_leaves_no_trace(options):
     for _ in range(3):
         w -= 0.2 * (2 * w - Y.mean() - Y[w + 2 < Y].mean())
     assert (module.w, history.history["total"]) == (approx(w), [Y.sum()] * 3)
+
+
+@pytest.mark.filterwarnings("ignore::trainer.TrainerWarning")
+@pytest.mark.parametrize("mode", ["eager", "graph"])
+def test_metrics_and_statistics_travel_with_the_gradients(counts, collectives, mode):
+    class Normalized(Mean):
+        def build(self):
+            self.total = keras.metrics.Sum()
+            layers = [keras.layers.BatchNormalization(momentum=0.5), keras.layers.Dense(SIZE)]
+            return keras.Sequential([keras.Input((1,)), *layers])
+
+        def loss(self, batch, training):
+            self.total.update_state(batch)
+            return self.model(batch[:, None], training=training) ** 2
+
+    options = {"devices": 2, "batch_size": 2, "accumulate": 2, "shuffle": False, "compile": mode}
+    history = fit(module := Normalized(Y[:7]), **options)  # Both replicas get the last row.
+    mean = 0.0
+    for start in range(0, 7, 2):
+        mean = (mean + Y[:7][start : start + 2].mean()) / 2
+    assert [copy.numpy() for copy in module.model.layers[0].moving_mean.value.values] == [approx([mean])] * 2
+    assert history.history["total"] == [Y[:7].sum()]
+    if mode == "graph":  # Run eagerly, no trace tells which other variables are left alone.
+        assert (counts["all_reduce"], counts["small"]) == (2, 0)
+
+
+def test_several_terms_on_tpu_cores_with_uneven_shares(tpu):
+    class TwoTerms(Mean):
+        def build(self):
+            self.total = keras.metrics.Sum()
+            return super().build()
+
+        def loss(self, batch, training):
+            self.total.update_state(batch[0])
+            return sum(Weighted((self.model(batch[0]) - batch[0]) ** 2, mask) for mask in batch[1:])
+
+    tpu.uses_front_end = True
+    for split in ({}, {"batch_size": 4, "accumulate": 2}):
+        module = TwoTerms((Y, FIRST, SECOND))
+        history = fit(module, optimizer=sgd(0.5), strategy=tpu.strategy(3), accelerator="auto", **split)
+        assert module.w == approx(np.average(Y, weights=FIRST) + np.average(Y, weights=SECOND))
+        assert history.history["total"] == [Y.sum()]

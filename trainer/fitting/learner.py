@@ -167,10 +167,11 @@ def make_learner(
     trainable: Any = None,
     saved_names: Collection[str] = (),
     replace_schedule: bool = False,
+    length: Length | None = None,
 ) -> Learner:
     """`trainable` and `saved_names` are from a checkpoint. Flags go by position, so every layer is built first."""
     settings, built, checks = setup.settings, setup.built, setup.checks
-    length = _length_of_run(settings, stream)
+    length = length or length_of_run(settings, stream)
     trace = setup.trace(stream, training=True, watched=True)
     if trainable is not None:
         built.trainable_flags().set_state(trainable)
@@ -196,7 +197,7 @@ def make_learner(
     return learner
 
 
-def _length_of_run(settings: Settings, stream: Stream) -> Length:
+def length_of_run(settings: Settings, stream: Stream) -> Length:
     has_epochs = not stream.endless or settings.steps_per_epoch is not None
     if not has_epochs and not settings.max_steps and (settings.max_epochs or not settings.max_time):
         raise ValueError(

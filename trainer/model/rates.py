@@ -25,12 +25,14 @@ class Length:
     max_epochs: int | None
     epoch_steps: int | None
     has_epochs: bool = True
+    extra_steps: int = 0
+    """By how many steps the epochs before a resume were longer than today's, as with another batch size."""
 
     @property
     def steps(self) -> int | None:
         limits = [self.max_steps] if self.max_steps else []
         if self.max_epochs and self.epoch_steps:
-            limits.append(self.max_epochs * self.epoch_steps)
+            limits.append(self.max_epochs * self.epoch_steps + self.extra_steps)
         return min(limits, default=None)
 
     def reached(self, step: int, epoch: int) -> bool:

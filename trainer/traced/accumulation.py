@@ -1,14 +1,15 @@
 """Gradient accumulation. Each replica adds up its own batches, and a step's last batch all-reduces the totals."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from trainer.backend.variables import is_statistic, per_replica, read, sum_dtype
+from trainer.backend.variables import is_statistic, is_total, per_replica, read, sum_dtype
 from trainer.model.optimizers import Group
 from trainer.traced.columns import Plan
-from trainer.traced.replicas import Replicas
+from trainer.traced.replicas import Replicas, Share
 
 
 class _Total:
@@ -62,6 +63,22 @@ class Accumulator:
         self._replicas = replicas
         self._sums, self._term_weights = _Total([width], sum_dtype()), _Total([terms], sum_dtype())
         self._gradients = {group.key: [self._total(each, sliced) for each in group.variables] for group in groups}
+        self._changes = [(variable, _Total(variable.shape, variable.dtype)) for variable in replicas.write_only]
+
+    @contextlib.contextmanager
+    def holding_back_changes(self, share: Share, plan: Plan) -> Iterator[None]:
+        """Around `loss`. A replica keeps its changes to metrics and statistics to itself, until `add` closes the step."""
+        before = []
+        for variable, change in self._changes:
+            old = read(variable)
+            before.append((old, tf.where(plan.opens > 0, tf.zeros_like(old), change.get())))
+            variable.assign(old + before[-1][1])
+        yield
+        for (variable, change), (old, earlier) in zip(self._changes, before, strict=True):
+            new = read(variable)
+            counts = share.counted > 0 if is_total(variable) or tf.is_tensor(share.busy) else True
+            change.set(tf.where(counts & (new != old), new - old, earlier))  # inf - inf is NaN.
+            variable.assign(old)
 
     def add(
         self, groups: Sequence[Group], sums: tf.Tensor, gradients: list[list[Any]], plan: Plan
@@ -70,25 +87,27 @@ class Accumulator:
         pairs = [(self._sums, sums)]
         for group, own in zip(groups, gradients, strict=True):
             pairs += zip(self._gradients[group.key], own, strict=True)
-        self._add([(total, part) for total, part in pairs if part is not None], plan)
+        self._add([(total, part) for total, part in pairs if part is not None], plan, self._changes)
         totals = iter([None if part is None else total.get() for total, part in pairs])
         return next(totals), [[next(totals) for _ in own] for own in gradients]
 
     def add_term_weights(self, weights: tf.Tensor, plan: Plan) -> None:
-        self._add([(self._term_weights, weights)], plan)
+        self._add([(self._term_weights, weights)], plan, [])
 
     def term_weights(self) -> tf.Tensor:
         """Over the whole step, once all its batches have been through `add_term_weights`."""
         return self._term_weights.get()
 
-    def _add(self, pairs: list[tuple[_Total, Any]], plan: Plan) -> None:
+    def _add(self, pairs: list[tuple[_Total, Any]], plan: Plan, changes: list[tuple[Any, _Total]]) -> None:
         for total, part in pairs:
             total.add(part, plan.opens > 0)
 
         def all_reduce() -> None:
-            totals = [total for total, _ in pairs]
+            totals = [*(change for _, change in changes), *(total for total, _ in pairs)]
             for total, value in zip(totals, self._replicas.all_sum([each.get() for each in totals]), strict=True):
                 total.set(value)
+            for variable, change in changes:  # A metric moves by the sum, and a statistic by the mean.
+                variable.assign_add(change.get() if is_total(variable) else change.get() / self._replicas.count)
 
         if self._replicas.count > 1:
             self._replicas.switch(tf.cast(plan.closes, tf.int32), [tuple, all_reduce], has_collectives=True)

@@ -79,7 +79,8 @@ class Gradients:
             sums, totals = self._replicas.summed(lambda share: backward(share, weights), share)
             units = [self._unit(group, sums, share) for group in groups]
         else:
-            sums, parts = self._replicas.unsummed(lambda share: backward(share, weights), share)
+            with self._accumulator.holding_back_changes(share, plan):
+                sums, parts = self._replicas.unsummed(lambda share: backward(share, weights), share)
             parts = [scaled(g, part, self._unit(g, sums, share)) for g, part in zip(groups, parts, strict=True)]
             sums, totals = self._accumulator.add(groups, sums, parts, plan)
             units = [None] * len(groups)
@@ -103,7 +104,9 @@ class Gradients:
     def weigh(self, share: Share, plan: Plan) -> None:
         """Adds the weights of this batch's terms to the step's. What they do not need of the forward pass is pruned."""
         assert self._accumulator is not None
-        self._accumulator.add_term_weights(self._replicas.unsummed(self._own_weights, share), plan)
+        with Backup(self._replicas.write_only):
+            weights = self._replicas.unsummed(self._own_weights, share)
+        self._accumulator.add_term_weights(weights, plan)
 
     def _has_several_terms(self, groups: Sequence[Group]) -> bool:
         return any(len(self._layout.places[group.loss]) > 1 for group in groups)

@@ -1,4 +1,4 @@
-"""A global batch split over replicas, and their results and state brought together again.
+"""Runs code on each replica's share of a batch, and all-reduces their results and their changes to variables.
 
 Between batches every replica holds the same value of every variable. So a checkpoint needs one copy, and fits any
 number of devices.
@@ -8,6 +8,7 @@ import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import keras
 import tensorflow as tf
 
 from trainer.backend import graphs, internals, patching
@@ -36,9 +37,14 @@ class Replicas:
         self._seeds = [raw(variable) for variable in local if is_seed(variable)]
         others = [raw(variable) for variable in local if not is_seed(variable)]
         self._drifting = [variable for variable in others if variable.dtype.is_floating or variable.dtype.is_integer]
+        plain = [each for each in layers if isinstance(each, keras.layers.BatchNormalization) and each.built]
+        plain = [each for each in plain if not getattr(each, "renorm", False)]
+        moving = {id(raw(each)) for layer in plain for each in (layer.moving_mean, layer.moving_variance)}
+        self.write_only = [variable for variable in self._drifting if is_total(variable) or id(variable) in moving]
+        """Metrics and moving statistics. No training batch reads them, so their all-reduce can wait for the step's."""
 
     def _is_local(self, variable: Any) -> bool:
-        """Whether an update by one replica reaches its own copy alone."""
+        """Whether a replica's write reaches only its own copy."""
         if self.count == 1 or not self._strategy.extended.variable_created_in_scope(raw(variable)):
             return False
         return raw(variable).aggregation == tf.VariableAggregation.NONE
@@ -61,7 +67,7 @@ class Replicas:
         return self._strategy.experimental_local_results(results)[0]
 
     def on_host(self) -> contextlib.AbstractContextManager:
-        """One device with no strategy holds its data itself."""
+        """Where batches are cut. With no strategy that is the device itself, which holds the data."""
         return tf.device(HOST) if self._strategy else contextlib.nullcontext()
 
     @property
@@ -71,7 +77,7 @@ class Replicas:
         return [HOST] * len(cores) if self._hardware.always_xla else list(cores)
 
     def shares(self, batch: Any) -> list[Share]:
-        """Those of this process's replicas."""
+        """The shares of this process's replicas."""
         if self.count == 1:
             return [Share(batch, 1, rows(batch), 0)]
         first = self._hardware.team.rank * len(self.devices)
@@ -86,13 +92,13 @@ class Replicas:
         )
 
     def if_counted(self, tensor: tf.Tensor, share: Share) -> tf.Tensor:
-        """Zeros on a replica whose rows another counts."""
+        """Zeros on a replica that only repeats another's rows, or has none."""
         if self.count == 1:
             return tensor
         return tf.where(share.counted > 0, tensor, tf.zeros_like(tensor))
 
     def apart(self, tensor: tf.Tensor, share: Share) -> tf.Tensor:
-        """The tensor in this replica's place along a new first axis. Summed, that gives each replica's side by side."""
+        """The tensor at this replica's index on a new first axis, with zeros elsewhere. Its all-reduce is a gather."""
         is_ours = tf.reshape(tf.range(self.count) == share.replica, [-1] + [1] * tensor.shape.rank)
         return tf.where(is_ours, tensor[None], tf.zeros_like(tensor)[None])
 
@@ -101,13 +107,15 @@ class Replicas:
         return self._compute(compute, share, sums_results=True)
 
     def unsummed(self, compute: Callable[[Share], Any], share: Share) -> Any:
-        """As `summed`, but the result is this replica's own."""
+        """As `summed`, but the result and the changes to the `write_only` variables stay this replica's own."""
         return self._compute(compute, share, sums_results=False)
 
     def _compute(self, compute: Callable[[Share], Any], share: Share, sums_results: bool) -> Any:
         if self.count == 1:
             return compute(share)
-        before = [read(variable) for variable in self._drifting]
+        waiting = set() if sums_results else set(map(id, self.write_only))
+        drifting = [variable for variable in self._drifting if id(variable) not in waiting]
+        before = [read(variable) for variable in drifting]
         offset = tf.stack([share.replica * _SEED_OFFSET, 0])  # Or every replica would draw the same dropout mask.
         for seed in self._seeds:
             seed.assign_add(tf.cast(offset, seed.dtype))
@@ -115,12 +123,12 @@ class Replicas:
             results = on_own_rows(compute, share)
         for seed in self._seeds:
             seed.assign_sub(tf.cast(offset, seed.dtype))
-        changes = [self._change(variable, old, share) for variable, old in zip(self._drifting, before, strict=True)]
+        changes = [self._change(variable, old, share) for variable, old in zip(drifting, before, strict=True)]
         if sums_results:
             changes, results = self.all_sum((changes, results))
         else:
             changes = self.all_sum(changes)
-        for variable, old, change in zip(self._drifting, before, changes, strict=True):
+        for variable, old, change in zip(drifting, before, changes, strict=True):
             variable.assign(old + tf.cast(tf.reduce_max(change, 0), old.dtype))
         return results
 
@@ -169,9 +177,10 @@ class Replicas:
         if self.count == 1:
             return self.first(outputs)
         size = self.first(shares.global_rows)
+        replica_rows = self.first(shares.replica_rows) if tf.nest.flatten(shares.replica_rows) else ()
 
         def join(output: Any) -> tf.Tensor:
-            return self._division.without_repeats(self._strategy.gather(output, axis=0), size)
+            return self._division.without_repeats(self._strategy.gather(output, axis=0), size, replica_rows)
 
         return tf.nest.map_structure(join, outputs)
 
