@@ -41,6 +41,9 @@ class Progress:
     step: int
     epoch: int
     step_epoch: int
+    epoch_steps: int | None
+    extra_steps: int = 0
+    """These two are as in `Length`."""
     rate_scale: float
     rate_factors: dict[str, float] = attrs.Factory(dict)
     """What each class of callback has contributed to `rate_scale`."""

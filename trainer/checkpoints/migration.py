@@ -47,8 +47,9 @@ def _from_format_2(state: dict[str, Any]) -> None:
     loop["rate_factors"] = {"ReduceOnPlateau" if "ReduceOnPlateau-0" in state["callbacks"] else "": loop["rate_scale"]}
 
     batches = identity.get("number of batches") or math.ceil(identity.get("number of examples", 0) / (batch_size or 1))
-    epoch_steps = identity["steps_per_epoch"] or math.ceil(batches / accumulate) or loop["step"] / max(loop["epoch"], 1)
-    loop["row_epochs"] = [min(int((step - 1) / epoch_steps), loop["step_epoch"]) for step in loop["row_steps"]]
+    loop["epoch_steps"] = identity["steps_per_epoch"] or math.ceil(batches / accumulate) or None
+    usual = loop["epoch_steps"] or loop["step"] / max(loop["epoch"], 1)
+    loop["row_epochs"] = [min(int((step - 1) / usual), loop["step_epoch"]) for step in loop["row_steps"]]
     state |= {"loop": loop, "identity": identity, "circumstances": circumstances}
 
 

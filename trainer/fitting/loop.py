@@ -135,10 +135,9 @@ class Loop:
 
     def _note_time(self, block: Block, seconds: float) -> None:
         stopwatch = self._parts.stopwatch
-        waited, compiled = getattr(block, "input_seconds", 0), getattr(block, "compiling_seconds", 0)
-        stopwatch.add("input", waited)
-        stopwatch.add("compiling", compiled)
-        stopwatch.add("steps", max(seconds - waited - compiled, 0))
+        stopwatch.add("input", block.input_seconds)
+        stopwatch.add("compiling", block.compiling_seconds)
+        stopwatch.add("steps", max(seconds - block.input_seconds - block.compiling_seconds, 0))
 
     def _skip_or_raise(self, block: Block, seconds: float) -> None:
         """For a block whose last step was bad."""
@@ -161,11 +160,10 @@ class Loop:
         if not block.steps:
             return
         run, progress, period = self._run, self._progress, self._progress.log_every
-        waited = getattr(block, "input_seconds", 0)
         inner_points = range(period - run.step % period, block.steps, period) if period else ()
         for start, stop in itertools.pairwise([0, *inner_points, block.steps]):
             share = (stop - start) / block.steps
-            progress.tally.add(block.part(start, stop), seconds * share, waited * share)
+            progress.tally.add(block.part(start, stop), seconds * share, block.input_seconds * share)
             run.step += stop - start
             if period and run.step % period == 0:
                 progress.add_training_point(progress.tally.results())

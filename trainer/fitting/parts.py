@@ -1,5 +1,6 @@
 """The live parts of a run. `make` resumes them from a checkpoint, and `Parts.state` turns them into the next one."""
 
+import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -15,12 +16,13 @@ from trainer.data import Stream
 from trainer.fitting import description
 from trainer.fitting.callback_states import CallbackStates
 from trainer.fitting.feed import Feed
-from trainer.fitting.learner import Learner, make_learner
+from trainer.fitting.learner import Learner, length_of_run, make_learner
 from trainer.fitting.progress import Progress, new_progress
 from trainer.fitting.timing import Stopwatch
 from trainer.history import History
 from trainer.inference.evaluation import Evaluator
 from trainer.model import adapted, loading
+from trainer.model.rates import Length
 from trainer.resuming import comparison, setting_changes
 from trainer.resuming.origin import Origin
 from trainer.resuming.state import Checkpoint
@@ -71,7 +73,7 @@ class Parts:
         if len(self.team.names) == 1:
             return False
         is_sharded = any(isinstance(variable, Partitioned) for variable in self.learner.variables().values())
-        return is_sharded or getattr(self.feed.stream, "state_is_local", False)
+        return is_sharded or self.feed.stream.state_is_local
 
     def snapshot(self) -> dict[str, Any]:
         """The entries of the state that a hook or a validation can change. A variable is copied only when written."""
@@ -97,7 +99,7 @@ class Parts:
             adapted=adapted.tables(built.module),
             input_shapes=adapted.input_shapes(built.module),
             frames=built.past.frames,
-            first_rows=self.setup.first_rows,
+            first_rows=built.past.first_rows,
             training_data=self.feed.get_state(),
             timing=self.stopwatch.totals(),
             circumstances=self.circumstances,
@@ -145,9 +147,9 @@ def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History
     with stopwatch.measuring("input"):
         training, validation = _open_data(setup, origin)
     with stopwatch.measuring("compiling"):
-        learner = make_learner(
-            setup, training, saved.trainable if saved else None, saved_names=saved.variables if saved else ()
-        )
+        trainable, saved_names = (saved.trainable, saved.variables) if saved else (None, {})
+        length = _length(setup.settings, origin, training)
+        learner = make_learner(setup, training, trainable, saved_names, length=length)
         _load_variables(setup, origin, learner, training)
         evaluators = {split: Evaluator(setup, stream) for split, stream in validation.items()}
     progress = new_progress(setup, learner, training, evaluators, directory, history)
@@ -194,6 +196,21 @@ def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]
         validation[split].set_state(saved.validation_data[split], shows_bar)
     training.set_state(saved.training_data, shows_bar)
     return training, validation
+
+
+def _length(settings: Settings, origin: Origin, training: Stream) -> Length:
+    """A schedule must end with the run, also where the epochs so far had another number of steps."""
+    length = length_of_run(settings, training)
+    if origin.checkpoint is None or length.epoch_steps is None:
+        return length
+    loop = origin.checkpoint.saved.loop
+    if loop.epoch_steps == length.epoch_steps and not origin.is_branch:
+        return attrs.evolve(length, extra_steps=loop.extra_steps)
+    if settings.steps_per_epoch:
+        left = length.epoch_steps - loop.step % length.epoch_steps
+    else:
+        left = math.ceil((training.batches_left or 0) / settings.accumulate)
+    return attrs.evolve(length, extra_steps=loop.step + left - (loop.epoch + 1) * length.epoch_steps)
 
 
 def _load_variables(setup: Setup, origin: Origin, learner: Learner, training: Stream) -> None:

@@ -87,6 +87,8 @@ class Progress:
         return format.Progress(
             step=run.step,
             epoch=run.epoch,
+            epoch_steps=self.length.epoch_steps,
+            extra_steps=self.length.extra_steps,
             rate_scale=run.rate_scale,
             rate_factors=self.rate_factors,
             stopped=run.stopped,
