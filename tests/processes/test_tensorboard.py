@@ -9,10 +9,13 @@ import urllib.parse
 import urllib.request
 
 import keras
+import numpy as np
 import pytest
-from helpers import ROOT, Rate, crash, fit, start
+import tensorflow as tf
+from helpers import ROOT, Mean, Rate, crash, fit, start
 from playwright.sync_api import expect, sync_playwright
 
+from callbacks import LayerStats
 from trainer import Trainer, schedules
 
 pytestmark = pytest.mark.slow
@@ -33,6 +36,24 @@ def serve():
     for server in servers:
         server.terminate()
         server.communicate()
+
+
+@pytest.fixture
+def page():
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None and not os.environ.get("CI"):
+        pytest.skip("needs chromium on PATH")
+    expect.set_options(timeout=60_000)
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET, ONLY_LOOPBACK])
+        yield browser.new_page(viewport={"width": 1440, "height": 620})
+        browser.close()
+
+
+def shoot(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.wait_for_timeout(2000)
+        page.screenshot(path=os.path.join(folder, f"{name}.png"))
 
 
 def wait_for_steps(address, run, steps):
@@ -59,10 +80,7 @@ def test_a_running_server_shows_one_curve_after_a_resume(fast, serve):
     wait_for_steps(address, "a/train", list(range(1, 9)))
 
 
-def test_curves_graph_and_settings_in_a_browser(serve, monkeypatch):
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None and not os.environ.get("CI"):
-        pytest.skip("needs chromium on PATH")
+def test_curves_graph_and_settings_in_a_browser(serve, page, monkeypatch):
     monkeypatch.syspath_prepend(ROOT / "examples")
     from quickstart import Digits
 
@@ -83,42 +101,86 @@ def test_curves_graph_and_settings_in_a_browser(serve, monkeypatch):
     address = serve()
     wait_for_steps(address, "slow/val", list(range(45, 451, 45)))
 
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=chromium, args=[*QUIET, ONLY_LOOPBACK])
-        page = browser.new_page(viewport={"width": 1440, "height": 620})
-        expect.set_options(timeout=60_000)
+    tags = ("loss", "accuracy", "learning_rate")
+    pinned = urllib.parse.quote(json.dumps([{"plugin": "scalars", "tag": tag} for tag in tags]))
+    page.goto(f"{address}/?pinnedCards={pinned}&smoothing=0#timeseries")
+    cards = page.locator("metrics-pinned-view scalar-card")
+    for index, runs in enumerate([["fast/train", "fast/val", "slow/train", "slow/val"]] * 2 + [["fast/train"]]):
+        for run in runs:
+            expect(cards.nth(index)).to_contain_text(run)
+        expect(cards.nth(index)).to_contain_text(tags[index])
+    page.get_by_label("Close side pane").click()
+    shoot(page, "tensorboard")
 
-        def shoot(name):
-            if folder := os.environ.get("SCREENSHOTS"):
-                page.wait_for_timeout(2000)
-                page.screenshot(path=os.path.join(folder, f"{name}.png"))
+    page.goto(f"{address}/#graphs&run=fast%2Ftrain")
+    expect(page.locator("tf-graph-scene g.node[data-name^=sequential]").first).to_be_visible()
+    shoot(page, "graph")
 
-        tags = ("loss", "accuracy", "learning_rate")
-        pinned = urllib.parse.quote(json.dumps([{"plugin": "scalars", "tag": tag} for tag in tags]))
-        page.goto(f"{address}/?pinnedCards={pinned}&smoothing=0#timeseries")
-        cards = page.locator("metrics-pinned-view scalar-card")
-        for index, runs in enumerate([["fast/train", "fast/val", "slow/train", "slow/val"]] * 2 + [["fast/train"]]):
-            for run in runs:
-                expect(cards.nth(index)).to_contain_text(run)
-            expect(cards.nth(index)).to_contain_text(tags[index])
-        page.get_by_label("Close side pane").click()
-        shoot("tensorboard")
+    page.goto(f"{address}/#hparams")
+    table = page.locator("tf-hparams-table-view")
+    expect(table).to_contain_text("runs/slow")
+    shoot(page, "hparams")
+    slotted = "cells => cells.map(cell => cell.querySelector('slot').assignedNodes()[0].textContent.trim())"
+    columns = table.get_by_role("columnheader").evaluate_all(slotted)
+    rows = [row.get_by_role("gridcell").evaluate_all(slotted) for row in table.get_by_role("row").all()]
+    for name, (width, peak, val_loss) in results.items():
+        (cells,) = (row for row in rows if f"runs/{name}" in row)
+        shown = dict(zip(columns, cells, strict=True))
+        assert float(shown["module.width"]) == width
+        assert f"peak={peak}," in shown["trainer.schedule"]
+        assert float(shown["Results/val_loss"]) == pytest.approx(val_loss, rel=1e-4)
 
-        page.goto(f"{address}/#graphs&run=fast%2Ftrain")
-        expect(page.locator("tf-graph-scene g.node[data-name^=sequential]").first).to_be_visible()
-        shoot("graph")
 
-        page.goto(f"{address}/#hparams")
-        table = page.locator("tf-hparams-table-view")
-        expect(table).to_contain_text("runs/slow")
-        shoot("hparams")
-        slotted = "cells => cells.map(cell => cell.querySelector('slot').assignedNodes()[0].textContent.trim())"
-        columns = table.get_by_role("columnheader").evaluate_all(slotted)
-        rows = [row.get_by_role("gridcell").evaluate_all(slotted) for row in table.get_by_role("row").all()]
-        for name, (width, peak, val_loss) in results.items():
-            (cells,) = (row for row in rows if f"runs/{name}" in row)
-            shown = dict(zip(columns, cells, strict=True))
-            assert float(shown["module.width"]) == width
-            assert f"peak={peak}," in shown["trainer.schedule"]
-            assert float(shown["Results/val_loss"]) == pytest.approx(val_loss, rel=1e-4)
-        browser.close()
+class Confusion(keras.Metric):
+    def __init__(self):
+        super().__init__()
+        self.counts = self.add_variable((10, 10), "zeros")
+
+    def update_state(self, labels, guesses):
+        self.counts.assign_add(tf.einsum("ni,nj->ij", tf.one_hot(labels, 10), tf.one_hot(guesses, 10)))
+
+    def result(self):
+        return self.counts
+
+
+class Deep(Mean):
+    """Ten blocks of ten layers. One layer has tiny weights, so each step changes them by far the most."""
+
+    def build(self):
+        def block(index):
+            layers = [keras.layers.Dense(10, use_bias=False, kernel_initializer="identity") for _ in range(10)]
+            return keras.Sequential(layers, name=f"block_{index}")
+
+        self.confusion = Confusion()
+        model = keras.Sequential([keras.Input((10,)), *map(block, range(10))])
+        model.layers[6].layers[3].kernel.assign(np.eye(10) / 100)
+        return model
+
+    def loss(self, batch, training):
+        logits = 100 * self.model(batch[0])
+        self.confusion.update_state(batch[1], tf.argmax(logits, 1))
+        return keras.losses.sparse_categorical_crossentropy(batch[1], logits, from_logits=True)
+
+
+def test_a_hundred_layers_and_a_confusion_matrix_in_a_browser(serve, page):
+    labels = np.arange(200) % 10
+    data = np.eye(10)[labels] + np.random.default_rng(0).normal(0, 0.4, (200, 10)), labels
+    options = {"optimizer": "sgd", "schedule": 1e-5, "batch_size": 50, "max_epochs": 3, "log_every": 4}
+    fit(Deep(data, data), run_dir="runs/deep", callbacks=[LayerStats(2)], **options)
+    address = serve()
+    wait_for_steps(address, "deep/val", [4, 8, 12])
+
+    page.set_viewport_size({"width": 1440, "height": 900})
+    page.goto(f"{address}/?smoothing=0#timeseries")
+    groups = page.locator("metrics-card-group-toolbar")
+    expect(groups.filter(has_text="update_ratio")).to_contain_text("100 cards")
+    shoot(page, "layers")
+    page.goto(f"{address}/?smoothing=0&tagFilter=block_6/#timeseries")
+    expect(page.locator("metrics-filtered-view scalar-card").first).to_contain_text("block_6/dense")
+    shoot(page, "block")
+
+    page.goto(f"{address}/?tagFilter=confusion#timeseries")
+    pictures = page.locator("metrics-filtered-view image-card img")
+    expect(pictures).to_have_count(2)  # Of training and of validation.
+    expect(pictures.last).to_be_visible()
+    shoot(page, "confusion")
