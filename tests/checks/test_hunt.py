@@ -261,7 +261,7 @@ def planned(draw, arrays):
 
 
 def plain_loop(draw, seed, plan, noises):
-    """The final module, the loss of each step, and the validation loss of each row. Each weight has its own optimizer."""
+    """The final module, each step's loss and each row's validation loss. Each weight has an optimizer of its own."""
     module = Drawn(draw, seed)
     model = module.model = module.build()
     own_optimizers = {id(weight): OPTIMIZERS[draw.optimizer]() for weight in model.weights}
@@ -311,13 +311,13 @@ def callbacks_of(draw, noises):
         noises[run.step] = np.float32(np.random.normal(size=(2, 1)) + random.random() + tf.random.normal([2, 1])) / 20
         run.module.model.layers[-1].kernel.assign_add(noises[run.step])
 
+    def score(run):
+        run.log("error", draw.scores[run.step])
+
     wanted = [
         (draw.flip, Lambda(on_step=flip, every=draw.flip_after)),
         (draw.noise, Lambda(on_step=add_noise, every=2)),
-        (
-            draw.plateau or draw.early_stopping,
-            Lambda(on_validation=lambda run: run.log("error", draw.scores[run.step])),
-        ),
+        (draw.plateau or draw.early_stopping, Lambda(on_validation=score)),
         (draw.final == "export", ExportSavedModel()),
         (draw.plateau, ReduceOnPlateau("error", 1, 0.3, min_rate=MIN_RATE)),
         (draw.early_stopping, EarlyStopping("error", 3, restore_best_weights=True)),

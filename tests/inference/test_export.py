@@ -15,6 +15,7 @@ from helpers import Everything, Mean, Net, files, fit, regression, sgd, trainer,
 from pytest import approx
 
 from callbacks import BestCheckpoint, ExportSavedModel, Lambda
+from trainer import Module
 
 X = regression()[0]
 WORDS = np.array(["red green", "green blue", "blue", "red red blue"])
@@ -156,7 +157,13 @@ def test_call_takes_the_inputs_or_else_the_whole_batch():
     fit(module := Everything())
     before = module.calls.numpy(), module.rmse.result().numpy(), weights(module).tolist()
     outputs, y = module.model(X).numpy(), regression()[1]
-    trainer().export(module, "inputs", call=lambda x: 2 * module.model(x))
+
+    def branching(x):
+        if tf.size(x) > 0:
+            return 2 * module.model(x)
+        return x[:, :1]
+
+    trainer().export(module, "inputs", call=branching)
     trainer().export(module, "batch", call=lambda batch: module.model(batch[0]) - batch[1])
     assert served("inputs", X) == approx(2 * outputs, abs=1e-5)
     assert served("batch", (X, y)) == approx(outputs - y, abs=1e-5)
@@ -249,3 +256,40 @@ def test_workers_export_once():
     outputs, codes = forks.run_cluster(2, "job.py", timeout=120)
     assert codes == [0, 0], outputs
     assert [served(path, [0.0]) for path in ("run/saved_model", "trained", "restored")] == [3, 3, 3]
+
+
+def named_inputs():
+    inputs = {"city": keras.Input((1,), dtype="string", name="city"), "size": keras.Input((2,), name="size")}
+    (lookup := keras.layers.StringLookup(output_mode="one_hot")).adapt(["a", "b"])
+    (scaling := keras.layers.Normalization()).adapt(X[:, :2])
+    features = keras.layers.Concatenate()([lookup(inputs["city"]), scaling(inputs["size"])])
+    return keras.Model(inputs, keras.layers.Dense(1)(features)), {"city": np.array([["a"], ["b"]]), "size": X[:2, :2]}
+
+
+def listed_inputs():
+    inputs = [keras.Input((3,)), keras.Input((1,))]
+    return keras.Model(inputs, keras.layers.Dense(1)(inputs[0] * inputs[1])), [X[:4], X[:4, :1]]
+
+
+def ragged_inputs():
+    class Bag(keras.Model):
+        def build(self, shape):
+            self.table = self.add_weight((3, 1))
+
+        def call(self, ids):
+            return tf.reduce_sum(tf.gather(self.table, ids), 1)
+
+    return Bag(), tf.ragged.constant([[0], [1, 2]])
+
+
+@pytest.mark.parametrize("make", [named_inputs, listed_inputs, ragged_inputs])
+def test_a_compiled_model_is_served_on_its_inputs_as_they_are(make):
+    model, inputs = make()
+    model.compile(loss="mse")
+    rows = tf.nest.flatten(inputs)[0].shape[0]
+    data = tf.data.Dataset.from_tensors((tuple(inputs) if isinstance(inputs, list) else inputs, np.ones((rows, 1))))
+    fit(module := Module.from_keras(model, data))
+    trainer().export(module, "ram://exports/model")
+    expected = trainer().predict(module, data)
+    assert served("ram://exports/model", inputs) == approx(expected, abs=1e-6)
+    tf.io.gfile.rmtree("ram://exports")
