@@ -4,6 +4,7 @@ from callbacks.best import BestCheckpoint, BestModel
 from callbacks.csv_log import CSVLog
 from callbacks.export import ExportSavedModel
 from callbacks.functions import Lambda
+from callbacks.layer_stats import LayerStats
 from callbacks.milestones import Milestones
 from callbacks.mlflow import MLflow
 from callbacks.monitors import EarlyStopping, ReduceOnPlateau
@@ -17,6 +18,7 @@ __all__ = [
     "ExportSavedModel",
     "Histograms",
     "Lambda",
+    "LayerStats",
     "MLflow",
     "Milestones",
     "Profiler",
