@@ -16,7 +16,7 @@ class Stack(Mean):
         self.make, self.shape = make, shape
 
     def build(self):
-        return keras.Sequential([keras.Input(self.shape), *self.make()], name="net")
+        return keras.Sequential([keras.Input(self.shape), *self.make()])
 
     def loss(self, batch, training):
         return keras.ops.mean(self.model(batch, training=training), axis=-1)
@@ -34,8 +34,8 @@ def test_each_part_is_estimated_for_one_replica():
     assert memory.slots == approx(2 * 11 * layer, abs=100)
     assert 12 * output <= memory.activations <= 15 * output  # Each layer's output, and the gradients in passing.
     assert [(each.name, each.parameters, each.trainable) for each in report.layers[:2]] == [
-        ("net/d0", 4160, 0),
-        ("net/d1", 4160, 4160),
+        ("d0", 4160, 0),
+        ("d1", 4160, 4160),
     ]
     assert report.ok and "weights 199.7 kB" in str(report) and str(report).split()[-2:] == ["49,920", "45,760"]
 

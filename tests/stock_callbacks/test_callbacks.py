@@ -136,8 +136,8 @@ def test_two_best_models_need_two_names():
 
 
 def test_averages_are_not_used_before_the_first_update():
-    optimizer = keras.optimizers.LossScaleOptimizer(sgd(use_ema=True), initial_scale=2.0**120)
-    fit(module := Mean([1e6], start=3.0), optimizer=optimizer)
+    with pytest.warns(TrainerWarning):
+        fit(module := Mean([np.inf], start=3.0), optimizer=sgd(use_ema=True), max_bad_steps=1)
     assert module.w == 3
 
 

@@ -1,6 +1,5 @@
 """Estimates the memory that one replica needs for a training step. It traces the step, and runs nothing."""
 
-import collections
 import itertools
 import math
 from collections.abc import Iterable
@@ -12,6 +11,8 @@ import tensorflow as tf
 from trainer.backend.variables import Partitioned, raw, unique
 from trainer.data import Stream
 from trainer.fitting.learner import Learner
+from trainer.model import layer_names
+from trainer.model.built import Built
 from trainer.report import LayerSize, Memory
 from trainer.setup import Setup
 
@@ -40,13 +41,10 @@ def estimate(setup: Setup, learner: Learner, stream: Stream, replicas: int | Non
     )
 
 
-def layer_sizes(weights: Iterable[Any]) -> list[LayerSize]:
-    by_layer = collections.defaultdict(list)
-    for weight in weights:
-        by_layer[weight.path.rpartition("/")[0] or weight.path].append(weight)
+def layer_sizes(built: Built) -> list[LayerSize]:
     return [
         LayerSize(name, _count(own), _count(weight for weight in own if weight.trainable))
-        for name, own in by_layer.items()
+        for name, own in layer_names.weights_by_layer(built.models).items()
     ]
 
 

@@ -96,7 +96,7 @@ class _Preflight:
 
         learner = make_learner(setup, train)
         self.memory = memory.estimate(setup, learner, train, self._replicas)
-        self.layers = memory.layer_sizes(setup.built.weights)
+        self.layers = memory.layer_sizes(setup.built)
         graphs = [learner.trace.graph, *learner.update_graphs]
         graphs += [Evaluator(setup, stream).trace.graph for stream in validation.values()]
         self._cannot_resume(setup.checks.caveats(learner.trace, learner.update_graphs))
