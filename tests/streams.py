@@ -12,7 +12,9 @@ def read(stream, count):
     batches = []
     while len(batches) < count:
         page = stream.take(count - len(batches))
-        batches += [page.form.batch(page.tensors, page.start + i).numpy().tolist() for i in range(page.count)]
+        for index in range(page.start, page.start + page.count):
+            (leaf,) = tf.nest.flatten(page.form.batch(page.tensors, index))
+            batches.append(leaf.numpy().tolist())
         if page.ends_pass:
             batches[-1].append("end")
     return batches
@@ -39,3 +41,26 @@ class Drawing(keras.utils.PyDataset):
 
     def on_epoch_end(self):
         np.random.shuffle(self.ids)
+
+
+class Items:
+    """Has `__len__` and `__getitem__`, and nothing else."""
+
+    def __init__(self, count, load):
+        self.count, self.load = count, load
+
+    def __len__(self):
+        return self.count
+
+    def __getitem__(self, index):
+        return self.load(index)
+
+
+def in_batches(size, *arrays):
+    for start in range(0, len(arrays[0]), size):
+        yield tuple(array[start : start + size] for array in arrays)
+
+
+def examples_of(batches):
+    """What `read` gave, with no regard to where one batch ends and the next begins."""
+    return [each for batch in batches for each in batch]

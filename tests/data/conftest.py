@@ -1,8 +1,8 @@
 import pytest
 
 from trainer.backend import seeds
-from trainer.backend.devices import Hardware
-from trainer.data import open_stream
+from trainer.backend.hardware import Hardware
+from trainer.data import open_stream, pytorch
 
 
 @pytest.fixture
@@ -11,10 +11,12 @@ def opened():
     streams = []
 
     def open_(make, split="train", **options):
-        with seeds.for_split(0, split):
-            data = make()
+        def data():
+            with seeds.for_data(0), pytorch.seeded_by(0):
+                return make()
+
         options = {"batch_size": 2, "seed": 0, "training": split == "train", "shuffle": split == "train", **options}
-        streams.append(open_stream(data, f"data({split!r})", Hardware("cpu"), **options))
+        streams.append(open_stream(data(), f"data({split!r})", Hardware("cpu"), reopen=data, **options))
         return streams[-1]
 
     with seeds.left_as_found():

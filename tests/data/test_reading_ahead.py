@@ -3,7 +3,6 @@
 import itertools
 import random
 import threading
-import warnings
 from pathlib import Path
 
 import numpy as np
@@ -55,15 +54,9 @@ def test_a_hook_may_iterate_over_the_training_dataset(opened, source):
     dataset = DRAWING[source]()
     train = opened(lambda: dataset)
     batches = read(train, 1)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", TrainerWarning)
-        with train.hold():
-            assert len(list(dataset)) == 4
-    batches += read(train, 7)
-    if source == "generator":
-        assert batches == expected and not caught
-    else:
-        assert "dataset of its own" in str(caught[0].message)
+    with train.hold():
+        assert len(list(dataset)) == 4
+    assert batches + read(train, 7) == expected
 
 
 def test_a_variable_that_a_hook_assigns_reaches_the_very_next_batch(opened):

@@ -3,9 +3,9 @@
 Dense arrays become `Examples`. All else becomes a `Source`, and `Batches` makes a stream of that.
 """
 
-from trainer.data.mistakes import advice
 from trainer.data.opening import open_stream
 from trainer.data.sharded import Shard, Sharded
-from trainer.data.stream import Form, OpenBatch, Page, Stream
+from trainer.data.stream import Form, OpenBatch, OtherData, Page, Stream
+from trainer.data.tf_data import advice
 
-__all__ = ["Form", "OpenBatch", "Page", "Shard", "Sharded", "Stream", "advice", "open_stream"]
+__all__ = ["Form", "OpenBatch", "OtherData", "Page", "Shard", "Sharded", "Stream", "advice", "open_stream"]

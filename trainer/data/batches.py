@@ -19,7 +19,7 @@ from trainer.data.pages import Packer
 from trainer.data.reader import Prefetcher
 from trainer.data.seeking import Seeker
 from trainer.data.source import START, Batch, Place, Source
-from trainer.data.stream import Page, checksum
+from trainer.data.stream import Page, checksum, cut
 from trainer.messages import warn
 
 _LINGER = 0.005  # Seconds. Quick input fills a page in this time, and slow input is trained on as it comes.
@@ -54,6 +54,7 @@ class Batches:
         self._begun = -1  # The last pass of which the source has been told.
         self._committed: Batch | None = None  # The last batch before the last commit.
         self._resumed: dict[str, Any] = {}  # The state, until a batch is taken.
+        self._opening: list[int] = []  # Checksums of the first rows, where those are read anyway.
         self._capacity = 0
         try:
             self._learn_shapes()
@@ -65,8 +66,10 @@ class Batches:
         source = self._source
         if source.spec is None:
             self._begin(0)
-            if self._reader.first(0) is None:
+            if (first := self._reader.first(0)) is None:
                 raise ValueError(f"A shard of {source.name} is empty, so its shapes are unknown. Give each a batch.")
+            if self._mark(first) is not None:
+                self._opening = [checksum(cut(first.leaves, row, row + 1)) for row in range(min(first.rows, 8))]
         self.spec = source.spec
         self.length, self.batch_size, self.endless = source.length, source.batch_size, source.endless
         if self._hosts and self.state_is_local:
@@ -131,7 +134,7 @@ class Batches:
         return self._source.describe().caveats
 
     def identity(self) -> dict[str, Any]:
-        return self._source.describe().identity | {"batch size": self.batch_size}
+        return self._source.describe().identity
 
     def contents(self) -> int | None:
         return self._source.describe().checksum()
@@ -147,14 +150,13 @@ class Batches:
         return self._mark(self._first()) if self._capacity else None
 
     def get_state(self, unread: int = 0) -> dict[str, Any]:
-        sizes = {"batch_size": self.batch_size, "length": self.length}
         shapes = None if self._reading == "own rows" else self._packer.shapes
         if not self._training:
-            return {"passes": self._place.passes, "position": 0, "shapes": shapes, **sizes}
+            return {"passes": self._place.passes, "position": 0, "shapes": shapes, "batch_size": self.batch_size}
         if not 0 <= unread <= len(self._reader.taken):
             raise ValueError(f"Only {len(self._reader.taken)} batches were taken since the last commit, not {unread}.")
         place = self._reader.taken[-unread].place if unread else self._place
-        state: dict[str, Any] = {**place._asdict(), **sizes, "shapes": shapes, **self._shard()}
+        state: dict[str, Any] = {**place._asdict(), **self._facts(), "shapes": shapes}
         last = self._last_taken(unread)
         if last is None:
             state |= {key: self._resumed[key] for key in ("last", "source") if key in self._resumed}
@@ -163,83 +165,34 @@ class Batches:
         if self._source.snapshot and self._limit is None:
             self._reader.take_snapshot(place)
             self._give_warnings()
-            state["source"] = self._reader.snapshot
+            state["source"] = self._reader.snapshot or state.get("source")
         if self._packer.recurring:
             state["recurring"] = self._packer.recurring.get_state()
         return state
 
-    def set_state(self, state: dict[str, Any], progress: bool = False) -> None:
-        name, shard = self._source.name, self._shard()
-        if self._training and state.get("shards", 1) != shard["shards"]:
-            raise ValueError(
-                f"{name} was read in {state.get('shards', 1)} shards, and is now read in {shard['shards']}, so its "
-                "place is lost. Resume on as many workers, or branch into a new run_dir with start_from."
-            )
-        if self.state_is_local and state.get("shard") != shard["shard"]:  # Only the count of batches is common to all.
-            state = {"passes": state["passes"], "position": state["position"]}
-        old_size = state.get("batch_size") or self.batch_size
-        is_resized = old_size != self.batch_size
-        self._packer.set_state(state, old_size, self.batch_size)
-        lengths = {state.get("length"), self.length} - {None}
-        if len(lengths) > 1 and self._training and not is_resized and not self.uses_batch_size:
-            warn(f"{name} had {state['length']} batches, and now has {self.length}. It goes on from the same place.")
-
-        def place_in(entry: dict[str, Any]) -> Place:
-            examples = entry.get("examples", entry["position"] * (old_size or 0))
-            return Place(entry["passes"], entry["position"], examples)
-
-        place = place_in(state)
-        if place == START:
-            return
-        if is_resized:  # The batches are other ones, so their checksums say nothing.
-            state = {key: value for key, value in state.items() if key not in ("mark", "last")}
+    def set_state(self, state: dict[str, Any], progress: bool = False, strict: bool = False) -> None:
+        seeker = Seeker(self._source, self._reader, self._begin, self._mark, progress, strict)
+        if self._training:
+            state = seeker.checked(state, self._facts(), has_index=self.uses_batch_size)
+        self._packer.set_state(state, state.get("batch_size") or self.batch_size, self.batch_size)
         self._resumed = state
-        saved = state.get("source")
-        if self._source.snapshot:
-            self._reader.snapshot = saved
-        marked, mark = place, state.get("mark")  # Format 1 has the next batch's.
-        last = state.get("last") or {}
-        has_snapshot = saved and self._source.snapshot
-        if last.get("mark") is not None and not has_snapshot and self._source.rereads(place_in(last), place):
-            marked, mark = place_in(last), last["mark"]
-        seeker = Seeker(self._reader, name, "examples" in state or is_resized, progress)
-        self._begin(marked.passes)
-        seeker.jump(marked, saved)
-        seeker.read_to(marked)
-        if mark is not None and self._reader.ready and self._mark(self._reader.ready[0]) not in (None, mark):
-            warn(
-                f"{name} has resumed at the right place, but the batch there is not the one that the stopped run "
-                "had. The data has changed, or it has randomness that does not follow from the seed and the epoch."
-            )
-        self._begin(place.passes)
-        seeker.read_to(place)
-        self._give_warnings()
-        self._arrive(place, seeker)
+        self._place = seeker.seek(state, self.batch_size, may_end_before=self.state_is_local)
+        if self._place != START:
+            self._first()
 
     def close(self) -> None:
         self._reader.close()
         self._committed, self._resumed = None, {}
 
-    def _arrive(self, place: Place, seeker: Seeker) -> None:
-        name = self._source.name
-        if (batch := self._reader.first(place.passes)) is not None:
-            self._place = batch.place
-        elif self.state_is_local:  # This shard has ended, and another has not.
-            self._place = place
-        elif seeker.has_reached(place):
-            warn(f"{name} now ends where the checkpoint left off, so its next pass is in the same epoch.")
-            self._place = Place(place.passes + 1, 0, 0)
-        else:
-            raise ValueError(
-                f"{name} ends before batch {place.position + 1}, where the checkpoint left off: its length has "
-                "changed. Put the data back, or branch into a new run_dir with start_from."
-            )
-        self._first()
-
-    def _shard(self) -> dict[str, int]:
-        if self.state_is_local:
-            return {"shards": self._hardware.workers, "shard": self._hardware.team.rank}
-        return {"shards": 1}
+    def _facts(self) -> dict[str, Any]:
+        """What a resumed run compares."""
+        return {
+            "batch_size": self.batch_size,
+            "length": self.length,
+            "shards": self._hardware.workers if self.state_is_local else 1,
+            "shard": self._hardware.team.rank if self.state_is_local else 0,
+            "opening": self._opening,
+        }
 
     @functools.cached_property
     def _fingerprint(self) -> int | None:

@@ -16,7 +16,7 @@ from trainer.backend.hardware import Hardware
 from trainer.data.arrays import Column
 from trainer.data.order import Order
 from trainer.data.source import START, Place
-from trainer.data.stream import FIRST_ROWS, Form, Page, checksum
+from trainer.data.stream import FIRST_ROWS, Form, OtherData, Page, checksum
 from trainer.messages import warn
 
 RESIDENT_BYTES = 1 << 30  # Up to this size the arrays are held on the device. Beyond it they stream from the host.
@@ -102,7 +102,7 @@ class Examples:
         return []
 
     def identity(self) -> dict[str, Any]:
-        return {"batch size": self.batch_size, "shuffle": self._order.shuffle}
+        return {"shuffle": self._order.shuffle}
 
     def contents(self) -> int | None:
         return self._checksum
@@ -119,10 +119,12 @@ class Examples:
             return {"passes": place.passes, "position": 0}
         return {**place._asdict(), "batch_size": self.batch_size, "source": self._order.get_state(place.passes)}
 
-    def set_state(self, state: dict[str, Any], progress: bool = False) -> None:
+    def set_state(self, state: dict[str, Any], progress: bool = False, strict: bool = False) -> None:
         examples = state.get("examples", state["position"] * state.get("batch_size", 0))
         self._origin = self._order.resume(Place(state["passes"], state["position"], examples), state.get("source"))
         for message in self._order.change(self._name, self._origin, state.get("source")):
+            if strict:
+                raise OtherData(message)
             warn(message)
 
     def close(self) -> None:

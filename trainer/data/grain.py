@@ -1,8 +1,9 @@
 """What a Grain dataset says about itself. Its iterators have a state, so they need no more than `own_state`."""
 
-import sys
 from collections.abc import Iterator
 from typing import Any
+
+_ENDLESS = 2**44  # `repeat()` has the length 2**63 - 1, which a later `batch` divides.
 
 
 def is_dataset(data: Any) -> bool:
@@ -20,7 +21,7 @@ def has_stage(data: Any, word: str) -> bool:
 
 def is_endless(data: Any) -> bool:
     if has_index(data):
-        return len(data) == sys.maxsize
+        return data.__len__() > _ENDLESS  # `len` may overflow.
     return bool(data.parents) and "Limit" not in type(data).__name__ and all(map(is_endless, data.parents))
 
 
@@ -33,7 +34,7 @@ class ByIndex(Iterator[Any]):
 
     def __init__(self, dataset: Any, epoch: int) -> None:
         self._dataset = dataset
-        self._length = len(dataset)
+        self._length = dataset.__len__()
         self._offset = 0 if is_endless(dataset) else epoch * self._length
         self._index = 0
 

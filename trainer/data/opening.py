@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from trainer.backend import seeds
 from trainer.backend.hardware import Hardware
-from trainer.data import hosts, indexed, iterables, pipelines
+from trainer.data import hosts, indexed, iterables, tf_data
 from trainer.data.arrays import Column, Rules
 from trainer.data.batches import Batches, Reading
 from trainer.data.examples import Examples
@@ -109,10 +109,7 @@ def _batched(data: Any, request: _Request) -> Source | None:
     """None for examples that have an index."""
     name, seed, training, rules = request.name, request.seed, request.training, request.rules
     if isinstance(data, tf.data.Dataset):
-        open_pipeline = getattr(pipelines, "open_pipeline", None)
-        if open_pipeline is None:
-            from trainer.data.legacy import open_pipeline
-        return open_pipeline(data, name, seed, training, rules.float64)
+        return tf_data.open_pipeline(data, name, seed, training, rules.float64)
     if isinstance(data, keras.utils.PyDataset):
         return PySource(data, name, seed, training, rules, request.shuffle and training and not request.keep_order)
     if isinstance(data, tf.distribute.DistributedDataset):

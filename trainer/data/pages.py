@@ -93,7 +93,8 @@ class Packer:
         else:
             form = Form("boxed", spec, usual=self._usual is None and is_even)
             recurs = is_even and self._recurs(batches[0])
-            page = Page(form, _box(leaves), 0, len(batches), ends_pass, order, recurs)
+            shapes = frozenset(tuple(tuple(leaf.shape) for leaf in batch) for batch in leaves)
+            page = Page(form, _box(leaves), 0, len(batches), ends_pass, order, recurs, shapes)
         return page if counts is None else _with_counts(page, counts, is_even)
 
     def _take_as_usual(self, shapes: Sequence[Sequence[int]]) -> None:

@@ -4,7 +4,7 @@ import collections
 import itertools
 from collections.abc import Generator, Iterable
 from multiprocessing.pool import AsyncResult, ThreadPool
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
@@ -13,9 +13,19 @@ from trainer.backend import seeds
 from trainer.data import arrays, collate
 from trainer.data.order import permutation
 from trainer.data.source import Description, Place, Source, with_rows
-from trainer.data.stream import FIRST_ROWS, checksum, rows
+from trainer.data.stream import FIRST_ROWS, checksum, cut, rows
 
 _BEGIN, _END = 2**32 - 1, 2**32 - 2  # Stand for the batch's number in the seeds of the two hooks.
+
+
+class _Pass(NamedTuple):
+    """How a pass was begun."""
+
+    passes: int
+    is_shuffled: bool
+    batch_size: int
+    length: int | None
+    is_resized: bool = False
 
 
 class PySource(Source):
@@ -36,6 +46,7 @@ class PySource(Source):
         self.endless = self.length is None
         self._shuffle = shuffle and not self.endless
         self._odd_pass: int | None = None  # One that was begun with `shuffle` the other way round.
+        self._resized: _Pass | None = None  # One that was begun with another batch size.
         self._passes = 0
         self._hooks_called = 0  # on_epoch_begin and on_epoch_end, in turn.
 
@@ -59,6 +70,11 @@ class PySource(Source):
 
     def read(self, start: Place) -> Generator[Any, None, None]:
         self._passes = start.passes
+        if self._resized and self._resized.passes == start.passes:
+            self.length = None
+            yield from self._in_old_order(self._resized, start.examples)
+            return
+        self._resized = None
         indices: Iterable[int] = itertools.count(start.position)
         if not self.endless:
             self.length = count = self._dataset.num_batches  # A hook may have changed it.
@@ -67,22 +83,22 @@ class PySource(Source):
         yield from self._one_by_one(start.passes, indices) if self._workers == 1 else self._in_threads(indices)
 
     def get_state(self) -> Any:
-        return {"passes": self._passes, "shuffled": self._is_shuffled(), "batch_size": self.batch_size}
+        begun = self._resized or _Pass(self._passes, self._is_shuffled(), self.batch_size or 1, self.length)
+        return begun._asdict()
 
     def set_state(self, place: Place, state: Any) -> Place | None:
         """With no state, the pass was begun in the order of the indices."""
-        state = state or {"passes": place.passes, "shuffled": False}
-        if state["passes"] == place.passes and state["shuffled"] != self._shuffle and self.training:
-            self._odd_pass = place.passes
         size = self.batch_size or 1
-        if state.get("batch_size", place.examples // max(place.position, 1) or size) == size:
+        begun = _Pass(**state) if state else _Pass(place.passes, False, place.examples // (place.position or 1), None)
+        if begun.passes != place.passes or not self.training:
             return place
-        if state["shuffled"] and place.examples:
-            self.warnings.append(
-                f"{self.name} now has batches of another size, which are shuffled in another order. So the rest of "
-                "this epoch repeats some examples and misses others."
-            )
-            return Place(place.passes, place.examples // size, place.examples)
+        if begun.is_shuffled != self._shuffle:
+            self._odd_pass = place.passes
+        if begun.batch_size in (0, size) and not (begun.is_shuffled and begun.is_resized):
+            return place
+        if begun.is_shuffled:
+            self._resized = begun._replace(is_resized=True)
+            return place
         return Place(place.passes, place.examples // size, place.examples // size * size)
 
     def rereads(self, before: Place, place: Place) -> bool:
@@ -97,6 +113,17 @@ class PySource(Source):
 
     def _is_shuffled(self) -> bool:
         return self._shuffle != (self._passes == self._odd_pass)
+
+    def _in_old_order(self, begun: _Pass, done: int) -> Generator[Any, None, None]:
+        """The rest of a shuffled pass after a change of the batch size. Each old batch is cut from the new ones."""
+        size, count = self.batch_size or 1, self._dataset.num_batches
+        total = (count - 1) * size + int(rows(self._load(count - 1)))
+        for old in permutation(begun.length or 0, self._seed, begun.passes).tolist():
+            start, stop = old * begun.batch_size, min((old + 1) * begun.batch_size, total)
+            start, done = start + done, max(done - max(stop - start, 0), 0)
+            indices = range(start // size, -(-stop // size)) if start < stop else range(0)
+            for index, batch in zip(indices, self._one_by_one(begun.passes, indices), strict=True):
+                yield cut(batch, max(start - index * size, 0), min(stop - index * size, size))
 
     def _one_by_one(self, passes: int, indices: Iterable[int]) -> Generator[Any, None, None]:
         for index in indices:

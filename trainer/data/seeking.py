@@ -1,5 +1,6 @@
 """Brings a prefetcher to the place of a checkpoint: as near as the source can go by itself, and then by reading."""
 
+from collections.abc import Callable
 from typing import Any
 
 import attrs
@@ -7,42 +8,119 @@ import tensorflow as tf
 from tqdm import tqdm
 
 from trainer.data.reader import Prefetcher
-from trainer.data.source import Batch, Place
-from trainer.data.stream import cut
+from trainer.data.source import START, Batch, Place, Source
+from trainer.data.stream import OtherData, cut
+from trainer.messages import warn
+
+_BRANCH = "branch into a new run_dir with start_from"
 
 
 @attrs.define(eq=False)
 class Seeker:
+    source: Source
     reader: Prefetcher
-    name: str
-    by_examples: bool
-    """False where only the count of batches is known, as in an old checkpoint or in another worker's."""
+    begin_pass: Callable[[int], None]
+    mark: Callable[[Batch], int | None]
+    """A batch's checksum, where batches can be compared."""
     shows_progress: bool
-    passed: Batch | None = None
-    """The last batch that was read and dropped."""
+    is_strict: bool
+    """Whether a sign of other data raises `OtherData`."""
+    _by_examples: bool = attrs.field(init=False, default=True)
+    _passed: Batch | None = attrs.field(init=False, default=None)  # The last batch that was read and dropped.
 
-    def jump(self, place: Place, state: Any) -> None:
-        def job() -> None:
-            start = self.reader.cursor.go_near(place, state)
-            if start is None:
-                return
-            if start.position and not start.examples:  # An old snapshot has no count of examples.
-                start = start._replace(examples=place.examples * start.position // max(place.position, 1))
-            self.reader.cursor.jump(start)
-            self.reader.ready.clear()
+    def checked(self, state: dict[str, Any], now: dict[str, Any], has_index: bool) -> dict[str, Any]:
+        """Compares a state with the facts that it would hold `now`. Returns the part of it that still has a meaning."""
+        name, shards = self.source.name, state.get("shards", 1)
+        if shards != now["shards"]:
+            raise (OtherData if self.is_strict else ValueError)(
+                f"{name} was read in {shards} shards, and is now read in {now['shards']}, so its place is lost. "
+                f"Resume on as many workers, or {_BRANCH}."
+            )
+        if shards > 1 and state.get("shard") != now["shard"]:  # Only the count of batches is common to all shards.
+            return {"passes": state["passes"], "position": state["position"]}
+        opening = state.get("opening")
+        if self.is_strict and opening and now["opening"] and set(opening).isdisjoint(now["opening"]):
+            raise OtherData(f"{name} begins with other examples.")
+        if state.get("batch_size") not in (None, now["batch_size"]):  # Other batches have other checksums.
+            return {key: value for key, value in state.items() if key not in ("mark", "last")}
+        lengths = {state.get("length"), now["length"]} - {None}
+        if len(lengths) > 1 and (self.is_strict or not has_index):
+            self._differs(f"{name} had {state['length']} batches, and now has {now['length']}.")
+        return state
 
-        self.reader.run(job)
+    def seek(self, state: dict[str, Any], batch_size: int | None, may_end_before: bool) -> Place:
+        """Returns the place of the next batch. A shard `may_end_before` the place."""
+        old_size = state.get("batch_size") or batch_size
+        self._by_examples = "examples" in state or old_size != batch_size
 
-    def read_to(self, place: Place) -> None:
-        """Afterwards the next batch starts at `place`, unless that pass has ended before."""
+        def place_in(entry: dict[str, Any]) -> Place:
+            examples = entry.get("examples", entry["position"] * (old_size or 0))
+            return Place(entry["passes"], entry["position"], examples)
+
+        place, saved, last = place_in(state), state.get("source"), state.get("last") or {}
+        if place == START:
+            return place
+        marked, mark = place, state.get("mark")  # Format 1 has the checksum of the next batch.
+        if saved and self.source.snapshot:
+            self.reader.snapshot = saved
+        elif last.get("mark") is not None and self.source.rereads(place_in(last), place):
+            marked, mark = place_in(last), last["mark"]
+        try:
+            self.begin_pass(marked.passes)
+            self.reader.run(lambda: self._jump(marked, saved))
+            self.reader.run(lambda: self._read_to(marked))
+        except (ValueError, KeyError, TypeError, AssertionError) as error:
+            if self.is_strict and saved:
+                raise OtherData(f"{self.source.name} cannot take the saved state.") from error
+            raise
+        if mark is not None and self.reader.ready and self.mark(self.reader.ready[0]) not in (None, mark):
+            self._differs(
+                f"{self.source.name} has resumed at the right place, but the batch there is not the one that the "
+                "stopped run had. The data has changed, or it has randomness that does not follow from the seed and "
+                "the epoch."
+            )
+        self.begin_pass(place.passes)
         self.reader.run(lambda: self._read_to(place))
+        return self._arrive(place, may_end_before)
 
-    def has_reached(self, place: Place) -> bool:
-        return self.passed is not None and self._key(self.passed.end) == self._key(place)
+    def _arrive(self, place: Place, may_end_before: bool) -> Place:
+        name = self.source.name
+        if (batch := self.reader.first(place.passes)) is not None:
+            return batch.place
+        if may_end_before:
+            return place
+        if self._passed is not None and self._key(self._passed.end) == self._key(place):
+            self._differs(f"{name} now ends where the checkpoint left off, so its next pass is in the same epoch.")
+            return Place(place.passes + 1, 0, 0)
+        raise (OtherData if self.is_strict else ValueError)(
+            f"{name} ends before batch {place.position + 1}, where the checkpoint left off: its length has changed. "
+            f"Put the data back, or {_BRANCH}."
+        )
+
+    def _differs(self, message: str) -> None:
+        if self.is_strict:
+            raise OtherData(message)
+        warn(message)
+
+    def _key(self, place: Place) -> tuple[int, int]:
+        """An old checkpoint has only a count of batches, and so has the state of another shard."""
+        return place.passes, place.examples if self._by_examples else place.position
+
+    # On the reader's thread.
+
+    def _jump(self, place: Place, state: Any) -> None:
+        start = self.reader.cursor.go_near(place, state)
+        if start is None:
+            return
+        if start.position and not start.examples:  # An old snapshot has no count of examples.
+            start = start._replace(examples=place.examples * start.position // max(place.position, 1))
+        self.reader.cursor.jump(start)
+        self.reader.ready.clear()
 
     def _read_to(self, place: Place) -> None:
+        """Afterwards the next batch starts at `place`, unless that pass has ended before."""
         reader = self.reader
-        title = f"Finding the place in {self.name}"
+        title = f"Finding the place in {self.source.name}"
         with tqdm(desc=title, unit=" examples", delay=2, leave=False, disable=not self.shows_progress or None) as bar:
             while not reader.is_closed:
                 if not reader.ready:
@@ -61,10 +139,7 @@ class Seeker:
                     bar.update(batch.end.examples - bar.n)
                 else:
                     bar.update(batch.rows)
-                self.passed = reader.ready.popleft()
-
-    def _key(self, place: Place) -> tuple[int, int]:
-        return place.passes, place.examples if self.by_examples else place.position
+                self._passed = reader.ready.popleft()
 
 
 def _drop_first_rows(batch: Batch, count: int) -> None:

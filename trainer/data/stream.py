@@ -10,7 +10,11 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-FIRST_ROWS = 4
+FIRST_ROWS = 16
+
+
+class OtherData(Exception):
+    """A saved place is one in other data."""
 
 
 class HostRows(NamedTuple):
@@ -81,6 +85,8 @@ class Page:
     """For examples, the row numbers of the page's batches, a line for each."""
     recurs: bool = False
     """For boxed batches, whether their shapes come often enough to be worth compiling for."""
+    shapes: frozenset[tuple] = frozenset()
+    """For boxed batches, the shapes that they have. XLA compiles for each."""
 
     def row_numbers(self, index: int) -> np.ndarray | None:
         """For examples, where in the user's data the rows of the page's batch `index` are. Its first batch is 0."""
@@ -145,8 +151,8 @@ class Stream(Protocol):
     def get_state(self, unread: int = 0) -> dict[str, Any]:
         """The place, as if the last `unread` batches had not been taken."""
 
-    def set_state(self, state: dict[str, Any], progress: bool = False) -> None:
-        """Call it before the first `take`."""
+    def set_state(self, state: dict[str, Any], progress: bool = False, strict: bool = False) -> None:
+        """Call it before the first `take`. Data that has changed gets a warning, or if `strict` raises `OtherData`."""
 
     def close(self) -> None: ...
 
