@@ -9,7 +9,7 @@ from trainer.backend import allocator, compatibility, seeds
 from trainer.backend.devices import Hardware
 from trainer.checks import inputs
 from trainer.checks.training import Checks
-from trainer.data import Stream, drawn_rows, open_stream, tf_data
+from trainer.data import Stream, drawn_rows, open_stream, pytorch, tf_data
 from trainer.messages import warn
 from trainer.model import adapted, built
 from trainer.model.loading import Loader
@@ -101,10 +101,6 @@ class Setup(contextlib.ExitStack):
         self.built.past.first_rows = self._checkpoint.saved.first_rows
         self._checkpoint = None  # It holds a copy of every variable.
 
-    @property
-    def first_rows(self) -> drawn_rows.Digests:
-        return self.built.past.first_rows
-
     def finish_resuming(self, variables: dict[str, Any]) -> None:
         """For `fit`, which has made the optimizers' variables too."""
         assert self._loader is not None
@@ -153,8 +149,13 @@ class Setup(contextlib.ExitStack):
     def _split(self, split: str, seed: int, training: bool, limit: int | None) -> tuple[Stream | None, bool]:
         """Also says whether `data` drew from the global RNGs."""
         settings, traits = self.settings, self.built.traits
-        with seeds.for_data(seed) as draws, self.checks.around_data(self._trains and bool(settings.callbacks)):
-            data = self._module.data(split)
+
+        def make() -> tuple[Any, seeds.Draws]:
+            with seeds.for_data(seed) as draws, pytorch.seeded_by(seed):
+                return self._module.data(split), draws
+
+        with self.checks.around_data(self._trains and bool(settings.callbacks)):
+            data, draws = make()
         if self._loader:
             self._loader.load_tables()
         if data is None:
@@ -165,6 +166,8 @@ class Setup(contextlib.ExitStack):
             f"data({split!r})",
             training=training,
             shuffle=training and settings.shuffle,
+            keep_order=any(getattr(layer, "stateful", False) for layer in self.built.layers),
+            reopen=lambda: make()[0],
             limit=limit,
             passes_without_hooks=(settings.max_epochs or 0) if reads_on else 0,
             batch_size=traits.batch_size_of(split) or settings.batch_size,

@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from helpers import Mean, fit
 
-from trainer.data import iterators
+from trainer.data.tf_data import iterators
 
 
 @pytest.mark.parametrize("repeat", [False, True])

@@ -116,7 +116,7 @@ def test_input_that_is_stuck_keeps_nobody_waiting(opened, kind, monkeypatch):
         "saved iterator": lambda: Dataset.range(4).map(lambda i: tf.numpy_function(load, [i], tf.int64)).repeat(),
         "PyDataset": lambda: Loaded(workers=2),
     }[kind]
-    stream = opened(data, while_waiting=give_up)
+    stream = opened(data, while_waiting=give_up, shuffle=False)
     try:
         with pytest.raises(Crash):
             read(stream, 4)
@@ -125,7 +125,7 @@ def test_input_that_is_stuck_keeps_nobody_waiting(opened, kind, monkeypatch):
         stream.close()
     finally:
         may_go_on.set()
-    resumed = opened(data)
+    resumed = opened(data, shuffle=False)
     resumed.set_state(state)
     assert read(resumed, 1)[0][0] == state["position"] <= 3
 
@@ -169,9 +169,7 @@ def test_another_shuffle_buffer_is_told_and_the_run_goes_on(opened):
     stream = opened(lambda: Dataset.range(300).shuffle(100).repeat().batch(2))
     read(stream, 3)
     state = stream.get_state()
-    source = state["source"]
-    format_1 = state | {"source": {"iterator": source["iterator"], "latest": source["held"][0]}}
-    for saved in (state, format_1):
+    for saved in (state, state | {"source": state["source"] | {"outline": None}}):  # Older runs have no outline.
         resumed = opened(lambda: Dataset.range(300).shuffle(200).repeat().batch(2))
         with pytest.warns(TrainerWarning, match="does not fit"):
             resumed.set_state(saved)

@@ -161,24 +161,3 @@ def is_whole(iterator_state: tf.Tensor, shuffles: int = 0) -> bool:
             return False
         shuffles -= b"@@epoch_num_random_samples" in encoded
     return shuffles <= 0
-
-
-def stage_graphs(dataset: Any) -> Iterator[tf.Graph]:
-    return (wrapper.function.graph for wrapper in dataset._functions())
-
-
-def wrap_python_function(token: str, wrapper_class: Callable[[Callable], Any]) -> Any:
-    """Wraps the function behind a PyFunc op, once and for good, and returns the wrapper.
-
-    TensorFlow calls it on threads of its own and turns its exceptions into text, with no public way in between.
-    """
-    functions = script_ops._py_funcs._funcs
-    registered = functions[token]
-    if not hasattr(registered, "trainer_wrapper"):
-        if isinstance(registered, script_ops.EagerFunc):
-            wrapper = registered._func = wrapper_class(registered._func)
-        else:
-            wrapper = functions[token] = wrapper_class(registered)
-            wrapper.trainer_wrapper = wrapper
-        registered.trainer_wrapper = wrapper  # The registry's references are weak.
-    return registered.trainer_wrapper

@@ -137,9 +137,6 @@ class SplitRng:
         return _active is self
 
 
-Own = SplitRng
-
-
 def _is_taken() -> bool:
     if _active is not None and _active.seems_stuck:
         _active.take_away()

@@ -21,12 +21,17 @@ class FileOrder:
         every = list(stages.walk(dataset))
         lists = [tensor for tensor in stages.slices(dataset) if tensor.dtype == tf.string and tensor.shape.rank == 1]
         reads_files = any(stages.ops(stage) & _FILE_OPS or stages.runs_python(stage) for stage in every)
+        self.names: int | None = None
+        """A checksum of the files' names, in any order and wherever they lie."""
         self.state: dict[str, Any] | None = None
-        if reads_files and len({len(tensor) for tensor in lists}) == 1:
-            paths = lists[0].numpy()
-            self._sorting = np.argsort(paths, kind="stable")
-            names = checksum(np.array([os.path.basename(path) for path in paths[self._sorting]], object))
-            self.state = {"names": names, "ranks": np.argsort(self._sorting).astype(np.int32)}
+        if not (reads_files and lists):
+            return
+        names = sorted(os.path.basename(path) for tensor in lists for path in tensor.numpy())
+        self.names = checksum(np.array(names, object))
+        self._sorting = np.argsort(lists[0].numpy(), kind="stable")
+        self.is_sorted = bool((np.diff(self._sorting) > 0).all())
+        if len({len(tensor) for tensor in lists}) == 1:
+            self.state = {"names": self.names, "ranks": np.argsort(self._sorting).astype(np.int32)}
 
     def follow(self, saved: dict[str, Any] | None) -> np.ndarray | None:
         """Takes the saved order, if that is another order of the same files, and returns the row numbers for it."""

@@ -66,8 +66,8 @@ class Mix:
             old = [name for name in self._sources if name in self._saved["stages"]][:1]
             whole = path.rpartition(b"::")[0] + b"::"
             before = [part for part in before if whole not in part.metadata] + _renamed(before, whole, path + b"[0]::")
-        if {*old, *self._set_aside}.isdisjoint(self._sources):
-            return saved  # Their code or their files' names have changed, so only their order can tell.
+        if [name[:8] for name in old] == [name[:8] for name in self._sources] and set(old).isdisjoint(self._sources):
+            return data_internals.state_from_parts(before)  # They read the same examples, with other code.
         places = {name: list(data_internals.state_parts(state)) for name, state in self._set_aside.items()}
         places |= {name: _renamed(before, b"%s[%d]" % (path, index), _ANYWHERE) for index, name in enumerate(old)}
         if any(name not in places for name in self._sources) and not set(old) <= set(self._sources):
@@ -88,7 +88,8 @@ def _name(source: Any) -> str:
     nodes = [node for stage in stages.walk(source) for graph in stages.traces(stage) for node in graph.get_operations()]
     constants = [node.get_attr("value").SerializeToString() for node in nodes if node.type == "Const"]
     single = [each for stage in stages.walk(source) if stages.is_a(stage, "_TensorDataset") for each in _values(stage)]
-    return f"{zlib.crc32(repr([made_of, stages.selection(source), constants, single]).encode()):08x}"
+    halves = [stages.selection(source), single], [made_of, constants]  # Which examples it reads, and how.
+    return "".join(f"{zlib.crc32(repr(half).encode()):08x}" for half in halves)
 
 
 def _values(stage: Any) -> list[Any]:

@@ -55,7 +55,7 @@ class Pipeline(Source):
         seeded = [stage for stage in survey.shuffles if training and not stages.is_unseeded(stage)]
         self._orders = _orders.setdefault(seeded[-1], _Orders()) if seeded else _Orders()
         self._first_pass = self._orders.first_by_seed.setdefault(seed, self._orders.used)
-        self._files = FileOrder(dataset) if training else None
+        self._files = FileOrder(dataset)
         self.changes = Changes(seed=seeds.derived(*self.seeds_for()))
         self._copy: Copy | None = None
         self._copy_error: Exception | None = None
@@ -134,8 +134,7 @@ class Pipeline(Source):
         if len(saved := state.get("shuffle_seeds", [])) == len(self.survey.shuffles):
             pairs = zip(self.survey.shuffles, saved, self._shuffle_seeds(), strict=True)
             changes["shuffle_seeds"] = {stage: tuple(old) for stage, old, own in pairs if list(old) != own and any(old)}
-        if self._files:
-            changes["order"] = self._files.follow(state.get("files"))
+        changes["order"] = self._files.follow(state.get("files"))
         self.change(**changes)
         self._state = self._own_state()
 
@@ -202,12 +201,17 @@ class Pipeline(Source):
 
     def _own_state(self) -> dict[str, Any]:
         seeded = {"seed": self.changes.seed, "first_pass": self._first_pass, "shuffle_seeds": self._shuffle_seeds()}
-        return seeded | {"files": self._files and self._files.state}
+        return seeded | {"files": self._files.state}
 
     @functools.cached_property
     def _checksum(self) -> int | None:
-        if self._files and self._files.state:  # Its labels may come in any order.
-            return self._files.state["names"]
+        if self.survey.mixes:  # Its sources may come and go, and each is known by its own.
+            return None
+        if self._files.names is not None and self.changes.seed is not None:  # Its labels may come in any order.
+            if self.training:
+                return self._files.names
+            if not self._files.is_sorted:
+                return None
         arrays = stages.arrays(self.survey.dataset)
         sums = [checksum(array[:: math.ceil(array.shape.num_elements() / _SUMMED_VALUES) or 1]) for array in arrays]
         return checksum(np.array(sums)) if sums else None

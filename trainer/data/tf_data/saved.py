@@ -6,6 +6,7 @@ as after a corrupt record, the checkpoint has the last one, and a resume reads o
 
 import collections
 import itertools
+import math
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
@@ -133,6 +134,10 @@ class SavedPipeline(Pipeline):
         self._save_from_now_on()
         self._has_snapshot = True
         self.python.calls_to_repeat = _CALLS_TO_REPEAT
+        if self._recuts and self.batch_size:
+            self.length = None  # Short batches are joined, so this pass may have fewer.
+            examples = start.examples or start.position * state["batch_size"]
+            return Place(start.passes, math.ceil(examples / self.batch_size), examples)
         return start
 
     def _restore(self, state: dict[str, Any], start: Place) -> None:
