@@ -254,10 +254,6 @@ def for_data(seed: int) -> Iterator[Draws]:
         draws.happened = _whole_position() != undrawn
 
 
-def for_split(seed: int, split: str) -> contextlib.AbstractContextManager[Draws]:
-    return for_data(seed)
-
-
 def position() -> Hashable:
     """Changes whenever Python's or NumPy's RNG is drawn from."""
     with lock:
