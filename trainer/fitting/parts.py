@@ -112,6 +112,8 @@ class Parts:
         """After a hook has changed which weights train."""
         with self.stopwatch.measuring("compiling"):
             self.learner.follow_trainable()
+            for split, old in self.evaluators.items():  # A frozen weight has no penalty, in validation too.
+                self.evaluators[split] = Evaluator(self.setup, old.stream)
         self.trainable = self.setup.built.trainable_flags().get_state()
         self.identity = _identity(self.setup, self.learner, self.feed.stream)
         self.run.optimizer = self.learner.optimizers.as_given()
