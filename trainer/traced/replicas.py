@@ -190,7 +190,7 @@ class Replicas:
         dtypes = dict.fromkeys(tensor.dtype for tensor in flat if tensor is not None)
         for dtype in dtypes:  # NCCL packs one type at a time.
             places = [i for i, tensor in enumerate(flat) if tensor is not None and tensor.dtype == dtype]
-            tensors = [flat[place] for place in places]
+            tensors = [tf.identity(flat[place]) for place in places]  # A worker refuses a tensor with no device.
             if dtype == tf.int64 and not self._hardware.sums_int64:
                 sums = [_sum_in_limbs(tensor) for tensor in tensors]
             else:
