@@ -28,7 +28,7 @@ class Planner:
         self.scheduled = {name: Rates(each.schedule, length, name=name) for name, each in scheduled.items()}
         self.columns = Columns(Plan(None, None, None, None, len(self._applied), len(self.scheduled)))
         self.min_rate = 0.0
-        """Where there are several rates, `rate_scale` takes none below this before it takes the highest there."""
+        """Among several rates, `rate_scale` holds the lower ones at this floor until the highest has reached it too."""
 
     @property
     def reported_names(self) -> list[str]:

@@ -13,7 +13,7 @@ from trainer.messages import warn
 from trainer.model.keras_schedules import KerasSchedule, PagedSchedule
 from trainer.schedules import Constant, Schedule
 
-# The look ahead, before the first step. Every rate is checked again when its step comes.
+# Limits on trying a schedule before the first step. Every rate is checked again when its step comes.
 _MOST_CHECKED, _SECONDS_CHECKING = 1_000_000, 1.0
 
 
@@ -89,6 +89,7 @@ class Rates:
         return [[*point, self._rate(*point) * self._factor] for point in points]
 
     def passes_through(self, sample: list[list[float]]) -> bool:
+        """Whether it gives the rates of a checkpoint's `sample`."""
         return all(
             math.isclose(self._rate(int(step), int(epoch)) * self._factor, rate, rel_tol=1e-6)
             for step, epoch, rate in sample

@@ -1,6 +1,7 @@
 """A block is one call of the loop over a page. This chooses how each form of page is compiled, and keeps the traces."""
 
-from collections.abc import Callable, Sequence
+import time
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,7 @@ from trainer.traced.replicas import Replicas, Share
 CAPACITY = 512  # The most batches in one call.
 
 Body = Callable[[Share, tf.Tensor, bool], tuple[list[tf.Tensor], Any]]
-"""As `Work`, and is told whether to put the user's code under XLA."""
+"""As `Work`, with a third argument: whether to compile the user's code with XLA."""
 
 _XLA_FAILURES = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, TypeError, ValueError)
 
@@ -45,12 +46,19 @@ class Blocks:
         self.mode = "graph" if hardware.always_xla else mode
         self._compiles_recurring_shapes = False
         self._functions: dict[tuple[Form, bool], Callable] = {}
+        self._seen: set[Hashable] = set()  # What has been traced or compiled, and called.
+        self.compiling_seconds = 0.0
+        """Spent in all on tracing, and on the calls that had to optimize a graph or compile for new shapes."""
 
     def run(self, page: Page, plan: np.ndarray | None = None) -> list[np.ndarray]:
         """Each output of the page's batches, joined on the first axis. It stops after a batch that says so."""
-        arguments = self._arguments(page, plan)
+        arguments, function = self._arguments(page, plan), self.function(page, plan)
+        began = time.monotonic()
         with self._hardware.scope():
-            done, outputs = self.function(page, plan)(*arguments)
+            done, outputs = function(*arguments)
+        if not (programs := self._programs(page)) <= self._seen:
+            self._seen |= programs
+            self.compiling_seconds += time.monotonic() - began
         return [
             output.numpy()[: int(done) * spec.shape[0]] if spec.shape[0] else output.numpy()
             for output, spec in zip(outputs, self._outputs, strict=True)
@@ -73,7 +81,7 @@ class Blocks:
             if self.mode != "auto":
                 raise
             self.mode = "graph"
-            self._functions = {}
+            self._functions, self._seen = {}, set()
             self.function(page, plan)
 
     def function(self, page: Page, plan: np.ndarray | None) -> Callable:
@@ -81,6 +89,7 @@ class Blocks:
         by_step = self._is_by_step(page)
         key = page.form, by_step
         if key not in self._functions:
+            began = time.monotonic()
             with self._hardware.scope():
                 try:
                     work = self._compiled_step(page, plan) if by_step else self._work(page.form)
@@ -90,14 +99,25 @@ class Blocks:
                     self._compiles_recurring_shapes = False
                     return self.function(page, plan)
                 self._functions[key] = self._traced(page, plan, work)
+            self.compiling_seconds += time.monotonic() - began
         return self._functions[key]
 
+    def _programs(self, page: Page) -> set[Hashable]:
+        """Keys for what the page's call needs to have compiled."""
+        if self.mode == "eager":
+            return set()
+        by_step = self._is_by_step(page)
+        by_shape = page.form.layout == "boxed" and (by_step or self.mode == "xla")
+        return {(page.form, by_step, shapes) for shapes in (page.shapes if by_shape else [None])}
+
     def _is_by_step(self, page: Page) -> bool:
+        """Whether XLA compiles one step, inside a loop that is a plain graph."""
         if page.form.layout == "boxed":
             return page.recurs and self._compiles_recurring_shapes
         return self.mode == "auto" and page.form.usual and not self._whole
 
     def _is_whole(self, form: Form) -> bool:
+        """Whether XLA compiles the loop too."""
         possible = self._whole and self._hardware.strategy is None and form.layout != "boxed"
         return possible and (self.mode == "xla" or (self.mode == "auto" and form.usual))
 

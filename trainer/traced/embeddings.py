@@ -1,4 +1,4 @@
-"""Makes an id past an `Embedding`'s table give NaN. XLA would take the last row for it, and a GPU zeros, in silence."""
+"""Makes an out-of-range `Embedding` id give NaN. XLA would silently clamp it to the last row, and a GPU give zeros."""
 
 import contextlib
 import functools

@@ -1,6 +1,6 @@
 """Makes the replica context's `all_gather` give the whole batch's rows, each once, with the right gradient.
 
-TensorFlow's own gradient takes every replica for equally long, and it cannot know of replicas that repeat others' rows.
+TensorFlow's own gradient assumes that all shares are equally long, and cannot know that some repeat others' rows.
 """
 
 import contextlib

@@ -8,7 +8,7 @@ from trainer.backend import graphs
 from trainer.backend.devices import Hardware
 
 # XLA has kernels for these, but drops their effect, ignores their seed, or gives shapes that depend on values.
-_UNFAITHFUL = graphs.UNSAVED_RANDOM | {"Assert", "CheckNumerics", "PrintV2", "Where", "Unique", "UniqueV2"}
+_CHANGED_BY_XLA = graphs.UNSAVED_RANDOM | {"Assert", "CheckNumerics", "PrintV2", "Where", "Unique", "UniqueV2"}
 _CONVOLUTIONS = ("Conv2D", "Conv3D", "DepthwiseConv")
 _SLOW_BESIDE_CONVOLUTIONS = ("Conv3D", "DepthwiseConv", "MaxPool")
 _MOST_CHANNELS = 64  # With more, TensorFlow's own kernels win.
@@ -18,7 +18,7 @@ def prefers_xla(hardware: Hardware, traces: Sequence[tf.Graph | None], has_branc
     if hardware.strategy is not None:
         return False
     for graph in traces:
-        if graphs.op_types(graph) & (_UNFAITHFUL | graphs.PYTHON):
+        if graphs.op_types(graph) & (_CHANGED_BY_XLA | graphs.PYTHON):
             return False
         if not may_loop_under_xla(hardware, [graph]) and (has_branches or not _convolutions_gain(graph)):
             return False
