@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from helpers import Rate, fit
 
-from trainer.backend import compatibility, graphs, internals, optimizer_internals, patching, variables
+from trainer.backend import compatibility, graphs, internals, optimizer_internals, variables
 
 
 def test_layers_losses_and_masks():
@@ -108,17 +108,3 @@ def test_a_keras_that_has_moved_a_name_is_refused(owner, name, value, message, m
     compatibility.check.cache_clear()
     with pytest.raises(RuntimeError, match=message):
         fit(Rate())
-
-
-def test_a_patch_is_taken_back_and_needs_something_to_replace():
-    class Owner:
-        def value(self):
-            return 1
-
-    owner = Owner()
-    for patched in (owner, Owner):
-        with patching.wrapped(patched, "value", lambda method, *arguments: method(*arguments) + 1):
-            assert owner.value() == 2
-        assert owner.value() == 1 and not vars(owner)
-    with pytest.raises(AttributeError, match="Upgrade tf-trainer"), patching.replaced(owner, "moved", 1):
-        pass

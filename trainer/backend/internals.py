@@ -47,7 +47,8 @@ def losses_by_thread(layers: Iterable[Any]) -> Iterator[None]:
     """Replicas are threads that take turns at a synchronized layer, and each would clear the others' `add_loss`."""
     with contextlib.ExitStack() as stack:
         for layer in layers:
-            stack.enter_context(patching.replaced(layer, "_losses", _ListByThread()))
+            losses = layer._losses if isinstance(layer._losses, _ListByThread) else _ListByThread()
+            stack.enter_context(patching.replaced(layer, "_losses", losses))
         yield
 
 
@@ -69,14 +70,14 @@ def built_shape(normalization: Any) -> list[int | None]:
 def vocabulary(lookup: Any) -> list[Any]:
     """With its special tokens, or empty before `adapt`. Words are bytes: `get_vocabulary` raises on invalid UTF-8."""
 
-    def decoded(words: tf.Tensor) -> list[str]:
+    def decoded(_: Callable, words: tf.Tensor) -> list[str]:
         return [word.decode(lookup.encoding, "surrogateescape") for word in words.numpy()]
 
     if not int(lookup.lookup_table.size()):
         return []
     if not isinstance(lookup, keras.layers.StringLookup):
         return lookup.get_vocabulary()
-    with patching.replaced(lookup, "_tensor_vocab_to_numpy", decoded):
+    with patching.wrapped(lookup, "_tensor_vocab_to_numpy", decoded):
         return [word.encode("utf-8", "surrogateescape") for word in lookup.get_vocabulary()]
 
 
@@ -113,15 +114,14 @@ def handles(variable: Any) -> list[tf.Tensor]:
 
 def tpu_variables_listed() -> contextlib.AbstractContextManager:
     """In a TPU's cluster only trainable variables get into `graph.variables`. Inside this, all that are used do."""
-    handle = tpu_values.TPUVariableMixin.handle
 
-    def listed_handle(variable: Any) -> tf.Tensor:
+    def listed_handle(handle: Callable, variable: Any) -> tf.Tensor:
         graph = tf.compat.v1.get_default_graph()
         if isinstance(graph, tf.__internal__.FuncGraph):
             graph.watch_variable(whole_variable(variable).values[0])
-        return handle.fget(variable)
+        return handle(variable)
 
-    return patching.replaced(tpu_values.TPUVariableMixin, "handle", property(listed_handle))
+    return patching.wrapped(tpu_values.TPUVariableMixin, "handle", listed_handle)
 
 
 def global_seed_generator(generator: Any) -> Any:
@@ -152,7 +152,7 @@ def divides_losses_where_expected() -> bool:
 
 def undivided_losses() -> contextlib.AbstractContextManager:
     """Stops Keras loss objects from dividing by the number of replicas, so that every scalar is a plain mean."""
-    return patching.replaced(keras_loss, "scale_loss_for_distribution", lambda value: value)
+    return patching.wrapped(keras_loss, "scale_loss_for_distribution", lambda _, value: value)
 
 
 def with_autograph(function: Callable) -> Callable:

@@ -1,6 +1,7 @@
-"""The one way in which the package changes an object that is not its own, for the length of a trace.
+"""The one way in which the package changes an object that is not its own.
 
-Enter these outside `strategy.run`. Replicas are threads that take turns, so inside it the contexts would not nest.
+A wrapped function behaves differently only for the thread that wrapped it. Threads may enter and leave patches of one
+attribute in any order: the last to leave puts the original back.
 """
 
 import contextlib
@@ -10,56 +11,106 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import attrs
+
 _ABSENT = object()
-lock = threading.RLock()
-"""Hold it around a patch of a class or a module, which other threads see too."""
+
+
+@attrs.define(eq=False)
+class _Patch:
+    owner: Any
+    name: str
+    value: Any
+
+
+_lock = threading.RLock()
+_stacks: dict[tuple[int, str], list[_Patch]] = {}  # The values of each patched attribute, the original first.
+_wrappers: contextvars.ContextVar[tuple[_Patch, ...]] = contextvars.ContextVar("wrappers", default=())
 
 
 @contextlib.contextmanager
-def replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    """Gives an instance, a class or a module another value for an attribute that it has."""
+def wrapped(owner: Any, name: str, wrapper: Callable) -> Iterator[None]:
+    """Routes this thread's calls of a function, method or property of an instance, class or module through `wrapper`.
+
+    `wrapper` takes the original, and then the arguments of the call.
+    """
+    patch = _Patch(owner, name, wrapper)
+    with _installed(owner, name, _dispatcher):
+        _wrappers.set((*_wrappers.get(), patch))
+        try:
+            yield
+        finally:
+            _wrappers.set(tuple(other for other in _wrappers.get() if other is not patch))
+
+
+def replaced(instance: Any, name: str, value: Any) -> contextlib.AbstractContextManager:
+    """Gives an attribute of an instance another value. Every thread sees it, so it is not for classes or modules."""
+    return _installed(instance, name, lambda *_: value)
+
+
+def carried(function: Callable) -> Callable:
+    """The function under the wrappers that hold now, whenever and on whichever thread it runs, as on a replica."""
+    patches = _wrappers.get()
+
+    @functools.wraps(function)
+    def with_wrappers(*arguments: Any, **options: Any) -> Any:
+        with contextlib.ExitStack() as stack:
+            for patch in patches:
+                stack.enter_context(_installed(patch.owner, patch.name, _dispatcher))
+            stack.callback(_wrappers.reset, _wrappers.set(patches))
+            return function(*arguments, **options)
+
+    return with_wrappers
+
+
+def _dispatcher(owner: Any, name: str) -> Any:
+    """What stands in for the attribute while any thread wraps it."""
+    current = getattr(owner, name)
+    if (id(owner), name) in _stacks and current is _stacks[id(owner), name][-1].value:
+        return current
+    original = current.fget if isinstance(current, property) else current
+
+    @functools.wraps(original)
+    def dispatch(*arguments: Any, **options: Any) -> Any:
+        function = original
+        for patch in _wrappers.get():
+            if patch.owner is owner and patch.name == name:
+                function = functools.partial(patch.value, function)
+        return function(*arguments, **options)
+
+    return current.getter(dispatch) if isinstance(current, property) else dispatch
+
+
+@contextlib.contextmanager
+def _installed(owner: Any, name: str, make_value: Callable[[Any, str], Any]) -> Iterator[None]:
     if not hasattr(owner, name):
         raise AttributeError(
             f"{owner!r} has no {name!r} in this version of Keras or TensorFlow, and tf-trainer counts on it. "
             "Upgrade tf-trainer, or go back to an earlier version of those."
         )
-    own = vars(owner).get(name, _ABSENT)
-    _set(owner, name, value)
+    key = id(owner), name
+    with _lock:
+        patch = _Patch(owner, name, make_value(owner, name))
+        stack = _stacks.setdefault(key, [_Patch(owner, name, vars(owner).get(name, _ABSENT))])
+        stack.append(patch)
+        _set(patch)
     try:
         yield
     finally:
-        _set(owner, name, own)
+        with _lock:
+            stack.remove(patch)
+            _set(stack[-1])
+            if len(stack) == 1:
+                del _stacks[key]
 
 
-def wrapped(owner: Any, name: str, wrapper: Callable) -> contextlib.AbstractContextManager:
-    """`wrapper` takes the method, and then the arguments of each call to it."""
-    method = getattr(owner, name)
-
-    @functools.wraps(method)
-    def in_its_place(*arguments: Any, **options: Any) -> Any:
-        return wrapper(method, *arguments, **options)
-
-    return replaced(owner, name, in_its_place)
-
-
-def carried(function: Callable) -> Callable:
-    """The function under the caller's wrappers, on whichever thread it runs. `strategy.run` needs this."""
-    context = contextvars.copy_context()
-
-    @functools.wraps(function)
-    def in_context(*arguments: Any, **options: Any) -> Any:
-        return context.copy().run(function, *arguments, **options)
-
-    return in_context
-
-
-def _set(owner: Any, name: str, value: Any) -> None:
-    if isinstance(owner, type):
-        if value is _ABSENT:
-            delattr(owner, name)
+def _set(patch: _Patch) -> None:
+    if isinstance(patch.owner, type):
+        if patch.value is _ABSENT:
+            delattr(patch.owner, patch.name)
         else:
-            setattr(owner, name, value)
-    elif value is _ABSENT:
-        del vars(owner)[name]
+            setattr(patch.owner, patch.name, patch.value)
+    elif patch.value is _ABSENT:
+        del vars(patch.owner)[patch.name]
     else:
-        vars(owner)[name] = value  # Not setattr, which Keras tracks.
+        vars(patch.owner)[patch.name] = patch.value  # Not setattr, which Keras tracks.

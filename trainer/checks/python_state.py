@@ -16,7 +16,7 @@ _SHORT = 256  # Anything longer is data.
 
 
 def reads_noted(module: Any, names: set[str]) -> contextlib.AbstractContextManager:
-    """Adds each attribute that is read to `names`. It patches a class, so hold `patching.lock`."""
+    """Adds each attribute that is read to `names`."""
     kind = type(module)
     constants = [name for name in dir(kind) if isinstance(getattr(kind, name), int | float | str)]
     own = {*inventory.attributes(module), *constants}

@@ -6,7 +6,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.backend import graphs, patching, seeds
+from trainer.backend import graphs, seeds
 from trainer.checks import hooks, loss, names, python_state, scalars, variables
 from trainer.checks.watching import Watcher
 from trainer.data import Stream
@@ -37,7 +37,7 @@ class Checks:
         module = self._built.module
         read: set[str] = set()
         before = {name: id(value) for name, value in inventory.attributes(module).items()}
-        with patching.lock, python_state.reads_noted(module, read):
+        with python_state.reads_noted(module, read):
             yield
         written = {name for name, value in inventory.attributes(module).items() if before.get(name) != id(value)}
         self._read_by_data |= read - written

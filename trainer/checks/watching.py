@@ -52,7 +52,7 @@ class Watcher:
     def __call__(self) -> Iterator[None]:
         self.seen = Seen()
         position, before = seeds.position(), self.running_values()
-        with patching.lock, contextlib.ExitStack() as stack:
+        with contextlib.ExitStack() as stack:
             for patch in (*self._on_classes(), *self._on_layers(), *self._on_metrics()):
                 stack.enter_context(patch)
             yield
@@ -65,22 +65,20 @@ class Watcher:
         return python_state.running_values({"module": self._built.module} | {layer.name: layer for layer in layers})
 
     def _on_classes(self) -> Iterator[contextlib.AbstractContextManager]:
-        losses = keras.Layer.losses
-
         def on_call(call: Callable, layer: Any, *arguments: Any, **options: Any) -> Any:
             self.seen.layers.append(layer)
             return call(layer, *arguments, **options)
 
-        def on_losses(layer: Any) -> Any:
-            penalties = losses.fget(layer)
+        def on_losses(losses: Callable, layer: Any) -> Any:
+            penalties = losses(layer)
             self.seen.penalties += penalties
             return penalties
 
         yield patching.wrapped(keras.Layer, "__call__", on_call)
-        yield patching.replaced(keras.Layer, "losses", property(on_losses))
+        yield patching.wrapped(keras.Layer, "losses", on_losses)
         yield python_state.reads_noted(self._built.module, self.seen.attributes_read)
         if self._built.hardware.replicas > 1:
-            yield patching.replaced(tf.nn, "compute_average_loss", _refuse_averaging)
+            yield patching.wrapped(tf.nn, "compute_average_loss", _refuse_averaging)
 
     def _on_layers(self) -> Iterator[contextlib.AbstractContextManager]:
         def on_call(layer: Any, call: Callable, *arguments: Any, **options: Any) -> Any:

@@ -14,7 +14,7 @@ _LEAST_CLASSES = 1000
 @contextlib.contextmanager
 def lean_cross_entropy() -> Iterator[None]:
     """Keras's sparse loss calls this function too."""
-    with patching.lock, patching.wrapped(tf.nn, "sparse_softmax_cross_entropy_with_logits", _cross_entropy):
+    with patching.wrapped(tf.nn, "sparse_softmax_cross_entropy_with_logits", _cross_entropy):
         yield
 
 
