@@ -6,6 +6,8 @@ import warnings
 from collections.abc import Iterable
 from types import FrameType
 
+from trainer.masking import masked_text
+
 _NOT_THE_USERS = {"trainer", "callbacks", "keras", "tensorflow", "contextlib", "functools"}
 
 
@@ -14,6 +16,9 @@ class TrainerWarning(UserWarning):
 
     Example: `warnings.simplefilter("error", TrainerWarning)` makes each one stop the run.
     """
+
+    def __init__(self, message: object = "") -> None:
+        super().__init__(masked_text(str(message)))
 
 
 def warn(message: str) -> None:
