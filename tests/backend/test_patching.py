@@ -27,7 +27,7 @@ def adding(number):
     return lambda original, *arguments: original(*arguments) + number
 
 
-@pytest.mark.parametrize("order", itertools.permutations(range(3)))
+@pytest.mark.parametrize("order", list(itertools.permutations(range(3))))
 @pytest.mark.parametrize("where", ["instance", "class", "property"])
 def test_threads_see_only_their_own_patches_and_leave_in_any_order(where, order):
     instance, members = Owner(), dict(vars(Owner))

@@ -1,7 +1,9 @@
 """Questions about the ops in a traced graph."""
 
+import contextlib
 import hashlib
 import os
+import threading
 from collections.abc import Container, Hashable, Iterable
 
 import keras
@@ -38,7 +40,12 @@ _HARMLESS = frozenset({"ReadVariableOp", "ResourceGather", "StatefulPartitionedC
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"})
 _HANDS_ON = frozenset({"Identity", "TPUReplicatedInput"})
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_LIBRARIES = (_PACKAGE, *(os.path.dirname(library.__file__) + os.sep for library in (tf, keras)))
+LIBRARIES = (
+    _PACKAGE,
+    *(os.path.dirname(library.__file__) + os.sep for library in (tf, keras)),
+    *(module.__file__ for module in (contextlib, threading)),
+)
+"""How the paths of files that are not the user's begin. A folder's name does not tell."""
 
 
 def op_types(graph: tf.Graph | None) -> set[str]:
@@ -67,7 +74,7 @@ def variables(graph: tf.Graph | None) -> list[tf.Variable]:
 
 def written_variables(graph: tf.Graph) -> list[tf.Variable]:
     """Those that it may change."""
-    return unique(variable for variable, handle in _captured(graph) if _may_write(handle))
+    return unique(variable for variable, handle in _captured(graph) if may_write(handle))
 
 
 def _captured(graph: tf.Graph) -> list[tuple[tf.Variable, tf.Tensor]]:
@@ -79,11 +86,20 @@ def _captured(graph: tf.Graph) -> list[tuple[tf.Variable, tf.Tensor]]:
     return [(by_handle[id(outer)], inner) for outer, inner in graph.captures if id(outer) in by_handle]
 
 
-def _may_write(handle: tf.Tensor) -> bool:
+def handle_behind(reading: tf.Tensor) -> tf.Tensor:
+    """The handle, inside the graph, of the variable that this is a reading of."""
+    while reading.dtype != tf.resource:
+        reading = reading.op.inputs[0]
+    return reading
+
+
+def may_write(handle: tf.Tensor, but_not: Container[tf.Operation] = ()) -> bool:
     for op in handle.consumers():
+        if op in but_not:
+            continue
         places = {index for index, tensor in enumerate(op.inputs) if tensor is handle}
         if op.type in _HANDS_ON:
-            if _may_write(op.outputs[0]):
+            if may_write(op.outputs[0]):
                 return True
         elif op.type not in _READS and not places <= set(internals.read_only_inputs(op)):
             return True
@@ -108,7 +124,7 @@ def users_line(op: tf.Operation) -> str:
     inside_loss = False
     for frame in op.traceback or ():
         inside_loss |= frame.filename.startswith(_PACKAGE)
-        if inside_loss and not frame.filename.startswith(_LIBRARIES):
+        if inside_loss and not frame.filename.startswith(LIBRARIES):
             found = f" at {frame.filename}:{frame.lineno}"
     return found
 

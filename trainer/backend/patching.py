@@ -23,6 +23,7 @@ class _Patch:
     value: Any
 
 
+lock = contextlib.nullcontext()  # Patches need no lock of their callers now. It goes with its last use.
 _lock = threading.RLock()
 _stacks: dict[tuple[int, str], list[_Patch]] = {}  # The values of each patched attribute, the original first.
 _wrappers: contextvars.ContextVar[tuple[_Patch, ...]] = contextvars.ContextVar("wrappers", default=())
@@ -68,7 +69,7 @@ def _dispatcher(owner: Any, name: str) -> Any:
     current = getattr(owner, name)
     if (id(owner), name) in _stacks and current is _stacks[id(owner), name][-1].value:
         return current
-    original = current.fget if isinstance(current, property) else current
+    original: Any = current.fget if isinstance(current, property) else current
 
     @functools.wraps(original)
     def dispatch(*arguments: Any, **options: Any) -> Any:

@@ -11,7 +11,7 @@ import keras
 import tensorflow as tf
 
 from trainer.backend import graphs, patching, seeds, sum_internals
-from trainer.backend.variables import copies, preserved, raw
+from trainer.backend.variables import Backup, copies, raw
 from trainer.data import Stream, advice
 from trainer.model import inventory
 from trainer.model.built import Built
@@ -35,6 +35,8 @@ class Trace:
     """The module's metrics that the code updated."""
     gathered: list[tf.Tensor] = attrs.Factory(list)
     """What the code got from the replica context's `all_gather`."""
+    adds_penalties: bool = False
+    """Whether `loss` adds all of a model's `losses` itself."""
 
     def written(self, variables: list[Any]) -> list[Any]:
         """Those of the variables that the code may change."""
@@ -75,6 +77,7 @@ def of_loss(
     if set(built.metrics) != known_metrics:  # A layer made one as it was built.
         trace = run(built, loss, stream, eager, watcher)
     trace.result, trace.sums = trace.result
+    trace.adds_penalties = bool(objective.penalties.added_by_hand)
     own = inventory.members(built.module, keras.Metric)
     for name in trace.result.keys() & trace.metrics.keys() - own.keys():
         trace.metrics = {f"model/{key}" if key == name else key: metric for key, metric in trace.metrics.items()}
@@ -158,10 +161,10 @@ def _undone(built: Built) -> Iterator[None]:
 
         def remember(create: Callable, **options: Any) -> Any:
             variable = create(**options)
-            stack.enter_context(preserved([variable]))
+            stack.enter_context(Backup([variable]))
             return variable
 
-        stack.enter_context(preserved(built.variables().values()))
+        stack.enter_context(Backup(built.variables().values()))
         with tf.variable_creator_scope(remember):
             yield
 

@@ -1,7 +1,7 @@
 """What `Module.loss` returns, as a total and a weight for each term. Every mean is their ratio."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import keras
@@ -9,10 +9,12 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.backend import internals
-from trainer.backend.variables import sum_dtype, unique
+from trainer.backend.variables import sum_dtype
 from trainer.data.stream import rows
+from trainer.traced import corrections
 from trainer.traced.float64 import Narrowing
-from trainer.traced.values import read
+from trainer.traced.penalties import Penalties
+from trainer.traced.values import flat, read
 from trainer.weighted import Term, Weighted, terms_of
 
 _LEAST_WEIGHT = 1e-20  # Too small to show beside any real weight.
@@ -75,8 +77,8 @@ class Objective:
         self, loss: Callable[[Any, bool], Any], models: dict[str, keras.Model], per_model: bool, adds_penalties: bool
     ) -> None:
         """`per_model`: each model is trained on the value of its own name."""
-        self._loss, self._models, self._per_model = loss, models, per_model
-        self._adds_penalties = adds_penalties
+        self._loss, self._models = loss, models
+        self.penalties = Penalties(models if adds_penalties else {}, per_model)
         self._weighs_rows_alike: dict[tuple[str, bool], bool] = {}
         self.narrowing = Narrowing()
 
@@ -87,45 +89,29 @@ class Objective:
         """What `loss` returns, with every tensor as floats."""
         for model in self._models.values():
             internals.clear_losses(model)
-        return read(self._loss(self.narrowing(batch), training))
+        with corrections.applied(list(self._models.values())):
+            return self.penalties.call(lambda: read(self._loss(self.narrowing(batch), training)))
 
     def reduce(self, values: dict[str, Any], batch: Any, training: bool) -> Sums:
         sums = {name: [_sum_of_term(term, batch) for term in terms_of(value)] for name, value in values.items()}
         for name, value in values.items():
             if isinstance(value, tf.Tensor) and value.shape.rank == 0:
                 sums[name] = [sums[name][0]._replace(doubtful=_differ_in_rows(batch), doubt=_UNEVEN)]
-        if not self._adds_penalties:
-            return sums
-        owners = {"loss": list(self._models.values())}
-        if self._per_model or "loss" not in sums:
-            owners |= {key: [model] for key, model in self._models.items()}
-        for name, models in owners.items():
-            if name in sums:
-                # The first trace decides, as it has the loosest shapes and all must have the same terms.
-                alike = self._weighs_rows_alike.setdefault((name, training), _weighs_rows_alike(values[name]))
-                sums[name] = _with_penalties(sums[name], models, batch, alike, training)
+        for name, of_weights, of_rows in self.penalties.still_to_add(sums):
+            # The first trace decides, as it has the loosest shapes and all must have the same terms.
+            if self._weighs_rows_alike.setdefault((name, training), _weighs_rows_alike(values[name])):
+                of_weights, of_rows = of_rows + of_weights, []
+            sums[name] = _with_penalties(sums[name], of_weights, of_rows, batch, training)
         return sums
 
 
-def _with_penalties(
-    terms: list[Sum], models: Sequence[keras.Model], batch: Any, weighs_rows_alike: bool, training: bool
-) -> list[Sum]:
-    """Adds `model.losses`. A penalty rides on the first term where that changes nothing, as a term costs a gradient."""
-    parent = models[0]
-    if len(models) > 1:  # Through one parent, a layer that two models share counts once.
-        parent = keras.Layer(name="models")
-        parent.models = list(models)
-    penalties = parent.losses
-    own_term = []
-    if not weighs_rows_alike:
-        own_term = internals.added_losses(unique(internals.all_layers(parent)))  # These are means over the rows.
-    riding = [penalty for penalty in penalties if id(penalty) not in set(map(id, own_term))]
-
+def _with_penalties(terms: list[Sum], folded: list[Any], own_term: list[Any], batch: Any, training: bool) -> list[Sum]:
+    """Penalties are folded into the first term where that is exact. Otherwise they are a term of their own."""
     first, *others = terms
-    if riding and training:  # A step in which all is masked still has its penalties.
+    if folded and training:  # A step in which all is masked still has its penalties.
         first = first._replace(weight=tf.where(first.weight == 0, tf.cast(_LEAST_WEIGHT, sum_dtype()), first.weight))
-    if riding:
-        first = first._replace(total=first.total + first.weight * _added_up(riding))
+    if folded:
+        first = first._replace(total=first.total + first.weight * _added_up(folded))
     if own_term:
         others.append(_sum_of_scalar(_added_up(own_term), batch))
     return [first, *others]
@@ -146,15 +132,15 @@ def _sum_of_term(term: Term, batch: Any) -> Sum:
     value = term.value
     if isinstance(value, Weighted):
         weights = value.weights + tf.zeros_like(value.values)
-        values = _flat(value.values + tf.zeros_like(weights))
-        weights = tf.stop_gradient(_flat(weights))
+        values = flat(value.values + tf.zeros_like(weights))
+        weights = tf.stop_gradient(flat(weights))
         values = tf.where(weights == 0, tf.zeros_like(values), values)  # Padding may give NaN.
         found = Sum(tf.reduce_sum(values * weights), tf.reduce_sum(weights), _row_size(value.values))
         found = found._replace(doubtful=tf.reduce_any(weights < 0), doubt=_NEGATIVE)
     elif value.shape.rank == 0:
         found = _sum_of_scalar(value, batch)
     else:
-        found = Sum(tf.reduce_sum(_flat(value)), tf.cast(tf.size(_flat(value)), value.dtype), _row_size(value))
+        found = Sum(tf.reduce_sum(flat(value)), tf.cast(tf.size(flat(value)), value.dtype), _row_size(value))
     for factor in term.factors:
         found = found._replace(total=found.total * factor)
     return found
@@ -176,7 +162,3 @@ def _row_size(values: Any) -> int:
     if not values.shape.rank:
         return 1
     return math.prod(size or 1 for size in values.shape[1:])
-
-
-def _flat(tensor: Any) -> tf.Tensor:
-    return tensor.flat_values if isinstance(tensor, tf.RaggedTensor) else tensor

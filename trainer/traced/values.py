@@ -8,12 +8,21 @@ import tensorflow as tf
 
 from trainer.backend import internals
 from trainer.backend.variables import sum_dtype
-from trainer.weighted import SumOfMeans, Term, Weighted
+from trainer.weighted import SumOfMeans, Term, Weighted, terms_of
 
 
 def read(result: Any) -> dict[str, Any]:
     values = dict(result) if isinstance(result, Mapping) else {"loss": result}
     return {name: _checked(name, value) for name, value in values.items()}
+
+
+def tensors_of(value: Any) -> list[tf.Tensor]:
+    """Those that a value which has been read takes its mean of."""
+    return [flat(term.value.values if isinstance(term.value, Weighted) else term.value) for term in terms_of(value)]
+
+
+def flat(tensor: Any) -> tf.Tensor:
+    return tensor.flat_values if isinstance(tensor, tf.RaggedTensor) else tensor
 
 
 def _checked(name: Any, value: Any) -> Any:
