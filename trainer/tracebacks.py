@@ -9,12 +9,11 @@ from typing import Any, TypeVar, cast
 import keras
 import tensorflow as tf
 
-from trainer.backend import internals
+from trainer.backend import graphs, internals
 from trainer.messages import is_the_users
 
 _Function = TypeVar("_Function", bound=Callable)
 _FRAME_IN_TEXT = re.compile(r'^ *File "(?P<path>[^"]*)", line \d+, in .*\n\n?', re.MULTILINE)
-_FRAMEWORK_PATH = re.compile(r"[/\\](trainer|keras|tensorflow)[/\\]|(contextlib|threading)\.py")
 
 
 def shortened(function: _Function) -> _Function:
@@ -60,7 +59,7 @@ def _shorten(error: BaseException | None, seen: set[int]) -> None:
 
 
 def _if_the_users(frame: re.Match) -> str:
-    return "" if _FRAMEWORK_PATH.search(frame["path"]) else frame[0].rstrip() + "\n"
+    return "" if frame["path"].startswith(graphs.LIBRARIES) else frame[0].rstrip() + "\n"
 
 
 def _entries(error: BaseException) -> list[TracebackType]:

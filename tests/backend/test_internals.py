@@ -7,7 +7,7 @@ import pytest
 import tensorflow as tf
 from helpers import Rate, fit
 
-from trainer.backend import compatibility, graphs, internals, optimizer_internals, variables
+from trainer.backend import compatibility, graphs, internals, optimizer_internals, tape_internals, variables
 
 
 def test_layers_losses_and_masks():
@@ -36,10 +36,9 @@ def test_the_global_seed_generator():
 
 def test_losses_and_gradients_on_replicas():
     fit(module := Rate(), devices=2)
-    strategy = module.model.w.value.distribute_strategy
+    strategy, local = module.model.w.value.distribute_strategy, optimizer_internals.local_class(keras.optimizers.SGD)
     with strategy.scope(), variables.made_locally(everything=True):
-        w, optimizer = keras.Variable(0.0), keras.optimizers.SGD(1.0, use_ema=True, weight_decay=0.5)
-        optimizer_internals.keep_to_own_replica(optimizer)
+        w, optimizer = keras.Variable(0.0), local(1.0, use_ema=True, weight_decay=0.5)
         optimizer.build([w])
         with internals.undivided_losses():
             assert keras.losses.MeanAbsoluteError()(tf.ones((1, 1)), tf.zeros((1, 1))) == 1
@@ -99,6 +98,9 @@ def test_a_graph_tells_which_variables_it_writes(nest):
         (internals.keras_loss, "reduce_values", lambda: None, "losses are divided"),
         (optimizer_internals.TFOptimizer, "assign", lambda self: self.all_reduce(), "sum gradients"),
         (keras.Optimizer, "exclude_from_weight_decay", lambda self, var_names: None, "exclude_from_weight_decay"),
+        (internals, "added_losses", lambda layers: [1], "add_loss terms"),
+        (tape_internals, "_CALL_STATE", ("current_call_ctx",), "recomputed layer"),
+        (tf, "add_n", lambda terms: terms[0], "how sums are traced"),
         (internals, "mask_of", lambda tensor: None, "masks"),
         (internals, "global_seed_generator", lambda generator: None, "global seed generator"),
     ],

@@ -1,5 +1,6 @@
 """An error shows the user's lines and an explanation, and a hint only where it applies."""
 
+import runpy
 import traceback
 
 import keras
@@ -88,3 +89,11 @@ def test_the_hint_on_mixed_precision_comes_only_under_it():
 
     assert "mixed precision" not in printed(Faulty(fault))
     assert "mixed precision" in printed(Faulty(fault), precision="mixed_float16")
+
+
+@pytest.mark.parametrize("folder", ["tensorflow", "keras", "trainer"])
+def test_the_users_line_stays_in_a_project_whose_folder_has_a_frameworks_name(folder, tmp_path):
+    path = tmp_path / folder / "project.py"
+    path.parent.mkdir()
+    path.write_text("import tensorflow as tf\ndef fault(out): return out + tf.gather([1.], tf.cast(99 + out, 'int32'))")
+    assert f'{path}", line 2' in printed(Faulty(runpy.run_path(str(path))["fault"]))

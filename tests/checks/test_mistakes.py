@@ -43,7 +43,6 @@ def with_loss(loss, **options):
         ({"schedule": "cosine"}, "schedules.Cosine"),
         ({"schedule": lambda step, rate: rate}, "one argument"),
         ({"schedule": {"a": 1}}, "dict of optimizers"),
-        ({"callbacks": [keras.callbacks.ReduceLROnPlateau()]}, "Keras callback.*callbacks.ReduceOnPlateau"),
         ({"callbacks": [print]}, "callbacks.Lambda"),
     ],
 )
@@ -222,7 +221,7 @@ def regularized():
 @pytest.mark.parametrize(
     ("loss", "message"),
     [
-        (lambda self, x, y, training: self.model(x) + tf.add_n(self.model.losses), "count twice"),
+        (lambda self, x, y, training: self.model(x) + self.model.losses[0], "that part counts twice"),
         (lambda self, x, y, training: self.model(x) - self.model(-x), "tidy has an add_loss.*only the last call"),
         (lambda self, x, y, training: self.model(x + np.random.normal()), "every step gets the same numbers"),
     ],
@@ -302,7 +301,7 @@ def test_a_split_of_a_dataset_that_is_shuffled_anew_leaks():
     def data(**options):
         return lambda: tf.data.Dataset.range(4).shuffle(4, **options).skip(1).batch(1)
 
-    with pytest.raises(TrainerWarning, match="not held out"):
+    with pytest.raises(TrainerWarning, match="take and skip leaks"):
         fit(Rate(data()))
     assert fit(Rate(data(reshuffle_each_iteration=False))).steps == [3]
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import keras
 import tensorflow as tf
 
-from trainer.backend import internals, optimizer_internals, seeds
+from trainer.backend import internals, optimizer_internals, seeds, sum_internals, tape_internals
 
 
 @functools.cache
@@ -39,6 +39,17 @@ def _moved() -> Iterator[str]:
     masked = keras.layers.Masking(name="trial")(tf.ones((1, 1, 1)))
     if internals.mask_of(masked) is None:
         yield "how tensors carry masks"
+
+    layer = keras.layers.Identity(activity_regularizer="l1", name="trial")
+    with internals.losses_by_thread([layer]):
+        layer(tf.ones((1, 1)))
+    if internals.added_losses([layer]):
+        yield "where layers keep add_loss terms"
+
+    if not tape_internals.hooks_work():
+        yield "what a recomputed layer needs for its second pass"
+    if not sum_internals.patches_are_reached():
+        yield "how sums are traced"
 
     generator = keras.random.SeedGenerator(0, name="trial")
     internals.global_seed_generator(generator)

@@ -13,6 +13,7 @@ from typing import Any
 
 import keras
 import tensorflow as tf
+from keras.src.backend import tensorflow as keras_backend
 from keras.src.backend.common import global_state
 from keras.src.losses import loss as keras_loss
 from keras.src.utils import rng_utils
@@ -23,6 +24,7 @@ from tensorflow.python.framework import kernels
 
 from trainer.backend import patching
 
+_CROSS_ENTROPIES = getattr(keras_backend, "ops", keras_backend).nn  # Keras 3.16 has moved it under `ops`.
 KERAS_OWN_METRICS = ("_metrics/", "_loss_tracker", "_compile_")
 """Where a layer lists its metrics again, and where a model keeps those of `compile`."""
 
@@ -153,6 +155,18 @@ def divides_losses_where_expected() -> bool:
 def undivided_losses() -> contextlib.AbstractContextManager:
     """Stops Keras loss objects from dividing by the number of replicas, so that every scalar is a plain mean."""
     return patching.wrapped(keras_loss, "scale_loss_for_distribution", lambda _, value: value)
+
+
+def probabilities_noted(found: list[Any]) -> contextlib.AbstractContextManager:
+    """Adds what Keras's cross-entropies take for probabilities, unless Keras knows the softmax or sigmoid behind it."""
+
+    def get_logits(plain: Callable, *arguments: Any, **options: Any) -> Any:
+        output, are_logits = plain(*arguments, **options)
+        if not are_logits:
+            found.append(output)
+        return output, are_logits
+
+    return patching.wrapped(_CROSS_ENTROPIES, "_get_logits", get_logits)
 
 
 def with_autograph(function: Callable) -> Callable:

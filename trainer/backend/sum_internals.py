@@ -24,6 +24,19 @@ def in_written_order() -> Iterator[None]:
         yield
 
 
+def patches_are_reached() -> bool:
+    """Whether TensorFlow's public sums still call the two functions that are patched."""
+    calls: list[Callable] = []
+
+    def note(add: Callable, *arguments: Any, **options: Any) -> Any:
+        calls.append(add)
+        return add(*arguments, **options)
+
+    with patching.wrapped(gen_math_ops, "add_v2", note), patching.wrapped(gen_math_ops, "add_n", note):
+        tf.add_n([tf.ones(1) + 1, tf.ones(1)])
+    return len(calls) == 2
+
+
 def _is_tracing_a_graph() -> bool:
     return tf.inside_function() and not tf.executing_eagerly() and not internals.is_tracing_for_xla()
 

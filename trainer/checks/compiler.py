@@ -23,7 +23,7 @@ def input_problems(name: str, stream: Stream) -> Iterator[str]:
 
 def uneven_batches(stream: Stream, replicas: int) -> Iterator[str]:
     """On a TPU every step would take as long as one of the next size that divides, and twice as long to compile."""
-    size = stream.identity()["batch size"]
+    size = stream.batch_size
     if size and size % replicas:
         yield f"The batch size {size} does not divide by {replicas} replicas. Use {(size // replicas + 1) * replicas}."
 

@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.backend import patching, variables
+from trainer.data import OpenBatch
 from trainer.data.stream import rows
 from trainer.model.built import Built
 from trainer.traced import embeddings
@@ -23,12 +24,6 @@ _MOST_TRIALS, _MOST_NAMED, _HUGE = 40, 8, 1e6
 LOWER_THE_RATE = "Lower the rate, or set clip_norm."
 
 
-class Batch(NamedTuple):
-    tensors: Any
-    row_numbers: np.ndarray | None
-    """For arrays, each row's index in what `data` returned."""
-
-
 class Fault(NamedTuple):
     what: str
     """Such as "the input batch[0] holds nan"."""
@@ -36,7 +31,7 @@ class Fault(NamedTuple):
     advice: str
 
 
-def explain(built: Built, objective: Objective, losses: Sequence[str], batches: Sequence[Batch]) -> str:
+def explain(built: Built, objective: Objective, losses: Sequence[str], batches: Sequence[OpenBatch]) -> str:
     """Sentences for the error."""
     search = _Search(built, objective, losses)
     before = 0  # The rows of the step's earlier batches.
@@ -94,7 +89,7 @@ class _Search:
         size = int(rows(batch))
         faults: list[Fault] = []
         weights = [variables.raw(weight) for weight in self._built.weights if weight.trainable]
-        with variables.preserved(self._built.variables().values()), self._watching_layers(faults, size):
+        with variables.Backup(self._built.variables().values()), self._watching_layers(faults, size):
             try:
                 with tf.GradientTape() as tape:
                     sums = self._objective.sums(batch, True)

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from trainer import arguments
-from trainer.backend import optimizer_internals, variables
+from trainer.backend import optimizer_internals
 from trainer.callback import Callback
 from trainer.checks import python_state
 from trainer.messages import warn
@@ -36,7 +36,7 @@ def rates_unchanged(hook: str, optimizers: Sequence[Any]) -> Iterator[None]:
     """The rate is set anew at each step."""
 
     def rates() -> list[Any]:
-        return [optimizer_internals.own_rate(optimizer).numpy() for optimizer in optimizers]
+        return [rate.numpy() for rate in map(optimizer_internals.own_rate, optimizers) if not callable(rate)]
 
     before = rates()
     yield
@@ -110,17 +110,3 @@ def plain_attributes(owner: Any) -> dict[str, Any]:
         for name, value in getattr(owner, "__dict__", {}).items()
         if isinstance(value, numbers.Number | str) and not name.startswith("_") and name not in _BOOKKEEPING
     }
-
-
-@contextlib.contextmanager
-def scored_weights_unchanged(weights: Sequence[Any]) -> Iterator[None]:
-    """For a hook between a validation and the checkpoint that is kept for its score."""
-    before = [variables.read(weight) for weight in weights]
-    yield
-    for weight, old in zip(weights, before, strict=True):
-        if not np.array_equal(variables.read(weight), old, equal_nan=True):
-            warn(
-                f"A callback's on_epoch_end has changed {weight.path} after validation, so the checkpoint kept as the "
-                "best has other weights than were scored. Change them in on_step, which comes before validation."
-            )
-            return

@@ -9,30 +9,59 @@ import tensorflow as tf
 from trainer.backend import graphs, internals
 from trainer.checks.watching import Seen
 from trainer.traced.first_trace import Trace
+from trainer.traced.values import tensors_of
 from trainer.weighted import Weighted, terms_of
 
 _ELEMENTWISE = {"AddV2", "Equal", "Mul", "NotEqual", "RealDiv", "SquaredDifference", "Sub"}
+_PASS_VALUES_ON = {"Cast", "ExpandDims", "Identity", "Reshape", "Squeeze", "StridedSlice", "Transpose"}
 _ADDS = {"Add", "AddV2", "Sub"}
 _NOISE_LAYERS = (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.GaussianNoise)
 
 
-def broadcasts(trace: Trace) -> Iterator[str]:
+def broadcasts(trace: Trace) -> list[tf.Operation]:
+    """The ops that combine [rows, 1] with [rows], except those that pair a tensor with itself, as for distances."""
     size = next(leaf.shape[0] for leaf in tf.nest.flatten(trace.batch) if leaf.shape.rank)
     if trace.graph is None or size == 1:
-        return
-    for op in trace.graph.get_operations():
-        if op.type in _ELEMENTWISE and {tuple(x.shape) for x in op.inputs if x.shape.rank} == {(size, 1), (size,)}:
-            yield (
-                f"loss() combines shapes [batch, 1] and [batch]{graphs.users_line(op)}, which broadcasts to "
-                "[batch, batch] and pairs every example with every other. Give both one shape, as with x[:, 0]."
-            )
-            return
+        return []
+    return [
+        op
+        for op in trace.graph.get_operations()
+        if op.type in _ELEMENTWISE
+        and {tuple(x.shape) for x in op.inputs if x.shape.rank} == {(size, 1), (size,)}
+        and _before_reshaping(op.inputs[0]) is not _before_reshaping(op.inputs[1])
+    ]
+
+
+def _before_reshaping(tensor: tf.Tensor) -> tf.Tensor:
+    def adds_an_axis(op: tf.Operation) -> bool:
+        return op.type == "StridedSlice" and op.get_attr("new_axis_mask") and not op.get_attr("shrink_axis_mask")
+
+    while tensor.op.type in ("ExpandDims", "Reshape") or adds_an_axis(tensor.op):
+        tensor = tensor.op.inputs[0]
+    return tensor
+
+
+def are_logits(tensor: tf.Tensor) -> bool:
+    """Whether it comes straight from a layer with no activation or, if it has values, leaves the range 0 to 1."""
+    if tf.is_symbolic_tensor(tensor):
+        return maker_of(tensor) == "BiasAdd"
+    return bool(tf.reduce_any(tf.abs(tf.cast(tensor, tf.float32) - 0.5) > 0.51))
+
+
+def maker_of(tensor: tf.Tensor) -> str:
+    """The type of the op that computed its values."""
+    while tensor.op.type in _PASS_VALUES_ON:
+        tensor = tensor.op.inputs[0]
+    return tensor.op.type
 
 
 def penalties(trace: Trace, seen: Seen, losses: Sequence[str]) -> Iterator[str]:
     kept = set(map(id, seen.penalties))
-    if kept and kept & _sources(trace.result[name] for name in losses):
-        yield "loss() adds model.losses, and so does the Trainer, so they count twice. Leave them out of loss()."
+    if kept and not trace.adds_penalties and kept & _sources(trace.result[name] for name in losses):
+        yield (
+            "loss() adds a part of model.losses, and the Trainer adds them all, so that part counts twice. Add all of "
+            "model.losses in loss(), or none."
+        )
     traced = [getattr(term, "graph", None) for term in seen.penalties]
     for layer, term in seen.added:
         # Keras also calls a layer to build it, in a graph of its own.
@@ -90,15 +119,6 @@ def compares_examples(trace: Trace, losses: Sequence[str]) -> bool:
     return not _sources(trace.result[name] for name in losses).isdisjoint(map(id, trace.gathered))
 
 
-def unused_precision(policy: Any, layers: list[Any]) -> Iterator[str]:
-    wanted = policy.compute_dtype
-    if "mixed" in policy.name and all(layer.compute_dtype != wanted for layer in layers if layer.weights):
-        yield (
-            f"The precision is {policy.name}, but no layer computes in {wanted}. A layer keeps the policy that "
-            "it was made or saved with, so make it inside build(), or set its dtype_policy."
-        )
-
-
 def overwritten_metrics(seen: Seen) -> Iterator[str]:
     for name, value in seen.assigned:
         if tf.is_symbolic_tensor(value) and value.op.type not in _ADDS:
@@ -113,16 +133,14 @@ def unsaved_randomness(graph: tf.Graph | None, owner: str) -> Iterator[str]:
     ops = graphs.op_types(graph) & graphs.UNSAVED_RANDOM
     if ops:
         yield (
-            f"{owner} draws tf.random numbers that no checkpoint holds ({graphs.named(ops, graph)}). Use the "
-            "stateless ops, or a seed generator: keras.random.normal(shape, seed=self.seeds), with "
-            "self.seeds = keras.random.SeedGenerator() in build()"
+            f"{owner} draws random numbers that no checkpoint holds ({graphs.named(ops, graph)}), as candidate "
+            "samplers, raw ops and draws inside tf.vectorized_map or a SavedModel do. Draw with tf.random or "
+            "keras.random in your own code, and pass the numbers in"
         )
 
 
 def _sources(values: Iterable[Any]) -> set[int]:
-    means = [term.value for value in values for term in terms_of(value)]
-    tensors = [mean.values if isinstance(mean, Weighted) else mean for mean in means]
-    tensors = tf.nest.flatten(tensors, expand_composites=True)
+    tensors = [tensor for value in values for tensor in tensors_of(value)]
     return {*map(id, tensors), *graphs.ancestors(filter(tf.is_symbolic_tensor, tensors))}
 
 

@@ -15,11 +15,11 @@ from trainer.model import hyperparameters, inventory
 _SHORT = 256  # Anything longer is data.
 
 
-def reads_noted(module: Any, names: set[str]) -> contextlib.AbstractContextManager:
-    """Adds each attribute that is read to `names`."""
+def reads_noted(module: Any, names: set[str], among: set[str] | None = None) -> contextlib.AbstractContextManager:
+    """Adds each attribute that is read to `names`. Without `among`, those are the module's values, not its methods."""
     kind = type(module)
     constants = [name for name in dir(kind) if isinstance(getattr(kind, name), int | float | str)]
-    own = {*inventory.attributes(module), *constants}
+    own = {*inventory.attributes(module), *constants} if among is None else among
 
     def on_read(read: Callable, owner: Any, name: str) -> Any:
         if owner is module and name in own:

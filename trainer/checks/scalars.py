@@ -1,13 +1,15 @@
-"""A scalar from `loss` is taken for a mean over the rows. This finds those that are something else."""
+"""A scalar from `loss` or `add_loss` is taken for a mean over the rows. This finds those that are something else."""
 
+import collections
 import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 import tensorflow as tf
 
-from trainer.backend import graphs
-from trainer.backend.variables import preserved
+from trainer.backend import graphs, internals
+from trainer.backend.variables import Backup
 from trainer.checks.watching import PER_EXAMPLE_FORM
 from trainer.data.stream import rows
 from trainer.model.built import Built
@@ -18,24 +20,55 @@ from trainer.weighted import terms_of
 
 _DIVISIONS = {"Div", "DivNoNan", "RealDiv"}
 _SHAPES_ONLY = {"OnesLike", "Rank", "Shape", "ShapeN", "Size", "ZerosLike"}
-Place = tuple[str, int]
-"""A name, and which of its terms."""
+_ADDED, _MOST_ROWS, _REPEATS = -1, 8, 4
+Key = tuple[str, int]
+"""A name from `loss` and the index of its term, or a layer's name and `_ADDED`."""
 
 
-def that_are_no_means(built: Built, objective: Objective, trace: Trace, batch: Any) -> dict[str, str]:
-    """What to say of each, by its name."""
-    scalars = {}
-    for name, value in trace.result.items():
-        for index, term in enumerate(terms_of(value)):
-            if isinstance(term.value, tf.Tensor) and term.value.shape.rank == 0:
-                scalars[name, index] = term.value
-    changed = _changed_by_a_split(built, objective, list(scalars), batch)
-    return {
-        place[0]: f"loss() returns {place[0]!r} as a scalar that is not a mean over the rows (a sum or a masked mean, "
-        f"say), so it changes when a batch is split. {PER_EXAMPLE_FORM}"
-        for place, scalar in scalars.items()
-        if place in changed or _counts_by_value(scalar, trace.batch)
-    }
+def that_are_no_means(
+    built: Built, objective: Objective, trace: Trace, batch: Any, adds_losses: bool
+) -> Iterator[tuple[str | None, str]]:
+    """For each, the name that `loss` returns it under, or None for a layer's, and what to say."""
+    scalars = _scalars(trace.result)
+    found = {key for key, scalar in scalars.items() if _counts_by_value(scalar, trace.batch)}
+    trials = _Trials(built, objective, batch)
+    try:
+        if scalars or adds_losses:
+            found.update(trials.changed_by_splitting())
+        if adds_losses:
+            found.update(trials.changed_by_doubling())
+    except (ValueError, tf.errors.InvalidArgumentError):
+        pass  # The model takes one batch size alone, as a stateful RNN does.
+    for name, is_added in sorted({(name, index == _ADDED) for name, index in found}):
+        if is_added:
+            message = (
+                f"{name} has an add_loss term or an activity regularizer that is not a mean over the rows (a sum, "
+                "say). When a batch is split, over replicas or by accumulate, the parts' terms are averaged, so a sum "
+                "counts for less. Add a mean, such as ops.sum(x) / ops.shape(x)[0], times a constant."
+            )
+        else:
+            message = (
+                f"loss() returns {name!r} as a scalar that is not a mean over the rows (a sum or a masked mean, say), "
+                f"so it changes when a batch is split. {PER_EXAMPLE_FORM} For a loss of the whole batch, such as Dice, "
+                "compute it from tf.distribute.get_replica_context().all_gather(values, axis=0)."
+            )
+        yield None if is_added else name, message
+
+
+def joined(first: Any, second: Any) -> Any:
+    """One batch with the rows of both."""
+
+    def join(one: Any, other: Any) -> Any:
+        if isinstance(one, tf.SparseTensor):
+            return tf.sparse.concat(0, [one, other])
+        return one if one.shape.rank == 0 else tf.concat([one, other], 0)
+
+    return tf.nest.map_structure(join, first, second)
+
+
+def _scalars(values: dict[str, Any]) -> dict[Key, tf.Tensor]:
+    terms = {(name, i): term.value for name, value in values.items() for i, term in enumerate(terms_of(value))}
+    return {key: term for key, term in terms.items() if isinstance(term, tf.Tensor) and term.shape.rank == 0}
 
 
 def _counts_by_value(scalar: tf.Tensor, batch: Any) -> bool:
@@ -49,31 +82,49 @@ def _counts_by_value(scalar: tf.Tensor, batch: Any) -> bool:
     return any(id(leaf) in sources for leaf in tf.nest.flatten(batch, expand_composites=True))
 
 
-def _changed_by_a_split(built: Built, objective: Objective, places: list[Place], batch: Any) -> list[Place]:
-    """Tries a few rows, whole and in two parts."""
-    size = min(int(rows(batch)), 8)
-    if not places or size < 2:
-        return []
+class _Trials:
+    """Eager calls of `loss` on a few rows. Each is repeated, to tell a difference from the noise of random layers."""
 
-    def means(*edges: int) -> dict[Place, float]:
-        totals: dict[Place, float] = {}
-        for start, stop in itertools.pairwise(edges):
-            for name, terms in objective.sums(cut(batch, start, stop), False).items():
-                for index, term in enumerate(terms):
-                    totals[name, index] = totals.get((name, index), 0) + float(term.total)
-        return {place: totals[place] / size for place in places if place in totals}
+    def __init__(self, built: Built, objective: Objective, batch: Any) -> None:
+        self._built, self._objective = built, objective
+        self._size = min(int(rows(batch)), _MOST_ROWS)
+        self._batch = cut(batch, 0, self._size)
+        self._rounding = 1e-3 if built.policy.compute_dtype in ("float32", "float64") else 3e-2
 
-    try:
-        with preserved(built.variables().values()):
-            wholes = [means(0, size) for _ in range(4)]
-            splits = [means(0, middle, size) for middle in {size // 2, min(2, size - 1)}]
-    except (ValueError, tf.errors.InvalidArgumentError):
-        return []  # The model takes one batch size alone, as a stateful RNN does.
-    rounding = 1e-3 if built.policy.compute_dtype in ("float32", "float64") else 3e-2
+    def changed_by_splitting(self) -> Iterator[Key]:
+        """In inference, where BatchNormalization does not mix the rows."""
+        if self._size < 2:
+            return
+        wholes = self._values([self._batch] * _REPEATS, False)
+        for middle in {self._size // 2, min(2, self._size - 1)}:
+            edges = [0, middle, self._size]
+            parts = self._values([cut(self._batch, *span) for span in itertools.pairwise(edges)], False)
+            for key, whole in wholes.items():
+                if len(parts[key]) == 2:
+                    gap = np.average(parts[key], weights=np.diff(edges)) - whole[0]
+                    if abs(gap) > 1e-6 + self._rounding * abs(whole[0]) + 8 * np.ptp(whole):
+                        yield key
 
-    def differs(place: Place) -> bool:
-        whole = wholes[0][place]
-        noise = np.ptp([each[place] for each in wholes])
-        return any(abs(split[place] - whole) > 1e-6 + rounding * abs(whole) + 8 * noise for split in splits)
+    def changed_by_doubling(self) -> Iterator[Key]:
+        """In training. With each row twice, every mean and batch statistic stays as it is, and a sum doubles."""
+        once = self._values([self._batch] * _REPEATS, True)
+        twice = self._values([joined(self._batch, self._batch)] * _REPEATS, True)
+        for key, values in once.items():
+            if key[1] == _ADDED and twice[key]:
+                noise = max(np.ptp(values), np.ptp(twice[key]))
+                if abs(np.mean(twice[key]) - np.mean(values)) > 1e-6 + self._rounding * abs(values[0]) + 3 * noise:
+                    yield key
 
-    return list(filter(differs, wholes[0]))
+    def _values(self, batches: list[Any], training: bool) -> dict[Key, list[float]]:
+        found = collections.defaultdict(list)
+        with Backup(self._built.variables().values()):
+            for batch in batches:
+                for key, scalar in _scalars(self._objective.values(batch, training)).items():
+                    found[key].append(float(scalar))
+                added: dict[Key, float] = collections.defaultdict(float)
+                for layer in self._built.layers:
+                    for term in internals.added_losses([layer]):
+                        added[layer.name, _ADDED] += float(tf.reduce_sum(term))
+                for key, total in added.items():
+                    found[key].append(total)
+        return found

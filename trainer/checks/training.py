@@ -1,13 +1,14 @@
 """Every check on a module that is about to train, in the order in which they run."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import Any
 
 import tensorflow as tf
 
 from trainer.backend import graphs, seeds
-from trainer.checks import hooks, loss, names, python_state, scalars, variables
+from trainer.checks import foreign_methods, hooks, loss, models, names, python_state, scalars, variables
+from trainer.checks.doubts import Doubts
 from trainer.checks.watching import Watcher
 from trainer.data import Stream
 from trainer.messages import warn
@@ -24,20 +25,24 @@ class Checks:
         self._built, self._objective, self._losses, self._splits = built, objective, losses, splits
         self.watcher = Watcher(built)
         """For the first trace of training, which the other checks read."""
+        self._is_eager = False
         self._read_by_data: set[str] = set()
+        self._foreign = foreign_methods.names(built.module)
+        self._foreign_used: set[str] = set()
         self._update_objects: dict[str, Any] = {}
         self._set_by_update: dict[str, Any] = {}
 
     @contextlib.contextmanager
     def around_data(self, has_hooks: bool) -> Iterator[None]:
         """Notes which attributes `data` reads, if a hook may change them later."""
-        if not has_hooks:
-            yield
-            return
         module = self._built.module
         read: set[str] = set()
         before = {name: id(value) for name, value in inventory.attributes(module).items()}
-        with python_state.reads_noted(module, read):
+        with contextlib.ExitStack() as stack:
+            if has_hooks:
+                stack.enter_context(python_state.reads_noted(module, read))
+            if self._foreign:
+                stack.enter_context(python_state.reads_noted(module, self._foreign_used, self._foreign))
             yield
         written = {name for name, value in inventory.attributes(module).items() if before.get(name) != id(value)}
         self._read_by_data |= read - written
@@ -68,11 +73,14 @@ class Checks:
         variables.check_recurrent_state(self._built)
 
     def refuse_in_any_pass(self, trace: Trace) -> None:
+        self._is_eager = trace.graph is None
         variables.check_placement(self._built, trace)
         variables.check_scheduled(self._built, trace.graph)
         names.check_apart(list(trace.result), trace.metrics, self._built.scheduled, self._splits)
 
     def refuse_in_training(self, trace: Trace, stream: Stream) -> None:
+        if self._built.traits.takes_own_steps:
+            return
         names.check_losses(list(trace.result), self._losses)
         variables.check_strays(self._built, self._objective, stream, trace, self.watcher.seen, self._losses)
 
@@ -93,6 +101,8 @@ class Checks:
 
     def warn_of_a_warm_start(self, directory: str) -> None:
         """For a run that has no checkpoint."""
+        for message in models.trained_before(self._built):
+            warn(message)
         if self._built.past.run_dir == directory:
             warn(
                 f"This module has taken steps in {directory} that no checkpoint holds, so the run starts from other "
@@ -100,7 +110,10 @@ class Checks:
             )
 
     def warn_of_doubts(self, trace: Trace, stream: Stream, replicas: int, accumulate: int) -> None:
-        for doubt in self._doubts(trace, stream, replicas):
+        models.note_training(self._built)
+        if self._built.traits.takes_own_steps:
+            return
+        for doubt in Doubts(self._built, self._objective, stream, trace, self.watcher.seen).messages(self._losses):
             warn(doubt)
         if loss.compares_examples(trace, self._losses):
             if accumulate > 1:
@@ -109,10 +122,23 @@ class Checks:
                     "whole step's. For more negatives, use a larger batch_size and more devices."
                 )
         elif replicas > 1 or accumulate > 1:
-            for name, message in scalars.that_are_no_means(self._built, self._objective, trace, stream.peek()).items():
+            batch, adds_losses = stream.peek(), bool(self.watcher.seen.added)
+            for name, message in scalars.that_are_no_means(self._built, self._objective, trace, batch, adds_losses):
                 if name in self._losses and replicas > 1:
                     raise ValueError(message)
                 warn(message)
+
+    def warn_of_foreign_methods(self, stream: Stream, callbacks: Sequence[Any], given: Collection[str]) -> None:
+        """`given` are the names of the Trainer's arguments that do not have their defaults."""
+        module = self._built.module
+        if not any(foreign_methods.messages(module, self._foreign - self._foreign_used, callbacks, given)):
+            return
+        with seeds.left_as_found(), python_state.reads_noted(module, self._foreign_used, self._foreign):
+            for training in (True, False):
+                with contextlib.suppress(Exception):  # Validation may have another form of batch, or be absent.
+                    first_trace.of_loss(self._built, self._objective, stream, training, self._is_eager)
+        for message in foreign_methods.messages(module, self._foreign - self._foreign_used, callbacks, given):
+            warn(message)
 
     @contextlib.contextmanager
     def around_hook(self, hook: str, optimizers: Sequence[Any], traced: bool) -> Iterator[None]:
@@ -125,39 +151,3 @@ class Checks:
                 stack.enter_context(hooks.constants_unchanged(hook, module, read, self._built.layers, optimizers))
             stack.enter_context(hooks.scheduled_unchanged(hook, self._built))
             yield
-
-    def _doubts(self, trace: Trace, stream: Stream, replicas: int) -> Iterator[str]:
-        seen, models = self.watcher.seen, list(self._built.models.values())
-        yield from loss.broadcasts(trace)
-        if not self._built.loss_has_penalties:
-            yield from loss.penalties(trace, seen, self._losses)
-        yield from loss.unmasked_padding(trace, seen, models, self._losses)
-        yield from loss.never_training(seen, models)
-        yield from loss.running_results(trace, seen, self._losses)
-        if trace.graph is not None and seen.moved_python_random and self._traces_differ(stream):
-            yield (
-                "loss() draws from np.random or random, which happens once, when it is traced, so every step gets the "
-                "same numbers. Use keras.random with a keras.random.SeedGenerator made in build()."
-            )
-        if trace.graph is not None and seen.attributes_changed:
-            for name in self._changed_again(stream):
-                yield (
-                    f"loss() changes {name}, but Python code runs only when it is traced, and not at each step. Keep "
-                    "it in a tf.Variable made in build(), use a Scheduled for the step, or return it to be reported."
-                )
-        yield from loss.unused_precision(self._built.policy, self._built.layers)
-        if replicas > 1:
-            yield from loss.overwritten_metrics(seen)
-
-    def _changed_again(self, stream: Stream) -> list[str]:
-        """What is only set at the first call, as a cache is, does no harm."""
-        watcher = Watcher(self._built)
-        with seeds.left_as_found():
-            first_trace.of_loss(self._built, self._objective, stream, True, False, watcher)
-        return watcher.seen.attributes_changed
-
-    def _traces_differ(self, stream: Stream) -> bool:
-        with seeds.left_as_found():
-            traces = [first_trace.of_loss(self._built, self._objective, stream, True, eager=False) for _ in range(2)]
-        first, second = (graphs.signature(trace.graph)[0] for trace in traces)
-        return first != second

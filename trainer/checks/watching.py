@@ -9,7 +9,7 @@ import attrs
 import keras
 import tensorflow as tf
 
-from trainer.backend import patching, seeds
+from trainer.backend import internals, patching, seeds
 from trainer.backend.variables import unique
 from trainer.checks import python_state
 from trainer.model.built import Built
@@ -34,6 +34,8 @@ class Seen:
     """Each value given to a variable of a metric, with the metric's name."""
     running: list[Any] = attrs.Factory(list)
     """The results that the code read from metrics."""
+    probabilities: list[Any] = attrs.Factory(list)
+    """What cross-entropies were given with from_logits=False."""
     attributes_read: set[str] = attrs.Factory(set)
     attributes_changed: list[str] = attrs.Factory(list)
     """Those of the module and of the user's own layers, each with its owner."""
@@ -74,7 +76,15 @@ class Watcher:
             self.seen.penalties += penalties
             return penalties
 
+        def on_add_loss(add_loss: Callable, layer: Any, loss: Any) -> None:
+            if id(layer) in own_layers:
+                self.seen.added += [(layer, term) for term in tf.nest.flatten(loss)]
+            add_loss(layer, loss)
+
+        own_layers = set(map(id, self._built.layers))
         yield patching.wrapped(keras.Layer, "__call__", on_call)
+        yield patching.wrapped(keras.Layer, "add_loss", on_add_loss)
+        yield internals.probabilities_noted(self.seen.probabilities)
         yield patching.wrapped(keras.Layer, "losses", on_losses)
         yield python_state.reads_noted(self._built.module, self.seen.attributes_read)
         if self._built.hardware.replicas > 1:
@@ -86,13 +96,8 @@ class Watcher:
             self.seen.calls.append((layer, options.get("training"), output))
             return output
 
-        def on_add_loss(layer: Any, add_loss: Callable, loss: Any) -> None:
-            self.seen.added += [(layer, term) for term in tf.nest.flatten(loss)]
-            add_loss(loss)
-
         for layer in self._built.layers:
             yield patching.wrapped(layer, "call", functools.partial(on_call, layer))
-            yield patching.wrapped(layer, "add_loss", functools.partial(on_add_loss, layer))
 
     def _on_metrics(self) -> Iterator[contextlib.AbstractContextManager]:
         def on_result(result: Callable) -> Any:

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 
 import keras
 import numpy as np
-import tensorflow as tf
 
 from trainer.backend import internals, seeds
-from trainer.backend.variables import preserved
-from trainer.checks import loss
+from trainer.backend.variables import Backup
+from trainer.checks import loss, scalars
 from trainer.data.stream import rows
 from trainer.setup import Setup
 from trainer.traced.shares import cut
@@ -53,7 +52,7 @@ def _mixed(setup: Setup, batch: Any) -> list[str]:
     if not size:
         return []
     a, b = cut(batch, 0, size), cut(batch, size, 2 * size)
-    ab, ba, aa, bb = (_totals(setup, _joined(*parts))[0] for parts in [(a, b), (b, a), (a, a), (b, b)])
+    ab, ba, aa, bb = (_totals(setup, scalars.joined(*parts))[0] for parts in [(a, b), (b, a), (a, a), (b, b)])
     rounding = _ROUNDING.get(setup.built.policy.compute_dtype, _ROUNDING_IN_16_BITS)
     names = []
     for name in ab:
@@ -68,19 +67,8 @@ def _totals(setup: Setup, *batches: Any) -> list[dict[str, np.ndarray]]:
     """For each batch in turn, the total and the weight of every term. Each call starts from the same state."""
     seeds.seed_all(setup.seed)
     found = []
-    with setup.built.hardware.scope(), preserved(setup.built.variables().values()):
+    with setup.built.hardware.scope(), Backup(setup.built.variables().values()):
         for batch in batches:
             sums = setup.objective.sums(batch, True)
             found.append({name: np.array([term[:2] for term in terms], float) for name, terms in sums.items()})
     return found
-
-
-def _joined(first: Any, second: Any) -> Any:
-    def join(one: Any, other: Any) -> Any:
-        if isinstance(one, tf.SparseTensor):
-            return tf.sparse.concat(0, [one, other])
-        if one.shape.rank == 0:
-            return one
-        return tf.concat([one, other], 0)
-
-    return tf.nest.map_structure(join, first, second)
