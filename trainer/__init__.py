@@ -11,6 +11,7 @@ from trainer.module import Module
 from trainer.range_test import RangeTest
 from trainer.report import Report
 from trainer.scheduled import Scheduled
+from trainer.traced.recomputation import recomputed
 from trainer.trainer import Trainer
 from trainer.weighted import Weighted
 
@@ -27,6 +28,7 @@ __all__ = [
     "TrainerWarning",
     "Weighted",
     "fit_keras",
+    "recomputed",
     "schedules",
 ]
 

@@ -102,6 +102,8 @@ class Saved:
     absent_callbacks: list[tuple[str, dict[str, Any]]] = attrs.Factory(list)
     """The states of callbacks that the run once had, kept in case they come back."""
     timing: dict[str, float] = attrs.Factory(dict)
+    unmoved: dict[str, Any] | None = None
+    """Which trainable weights have moved so far, and a checksum of each of the others."""
 
     # What a resumed run is compared with. An entry that a checkpoint lacks is taken to be unchanged.
     identity: dict[str, Any]

@@ -55,6 +55,8 @@ class Loop:
         if self._progress.is_done and not self._run.already_finished:
             self._parts.directory.mark_finished()
         self._console.close()
+        if self._progress.is_done and not self._run.already_finished:
+            self._parts.unmoved.warn()
         if self._signals.heard or not self._progress.is_last_step:
             self._say_why_paused()
 
@@ -119,6 +121,8 @@ class Loop:
             if doubt not in self._told:
                 self._told.add(doubt)
                 warn(doubt)
+        last_batches, optimizers = block.edges[1:] - 1, block.records.norms.shape[1]
+        self._parts.unmoved.after_steps(block.reported[last_batches, :optimizers], block.records.norms[last_batches])
         self._saver.poll()
         self._parts.directory.check_still_ours()
 

@@ -12,6 +12,7 @@ from trainer.backend.workers import Team
 from trainer.callback import Run
 from trainer.checkpoints import format
 from trainer.checkpoints.directory import RunDirectory, read_settings
+from trainer.checks.unmoved import UnmovedWeights
 from trainer.data import Stream
 from trainer.fitting import description
 from trainer.fitting.callback_states import CallbackStates
@@ -40,6 +41,7 @@ class Parts:
     progress: Progress
     callback_states: CallbackStates
     stopwatch: Stopwatch
+    unmoved: UnmovedWeights
     resumes: bool
     """Whether the run goes on from a checkpoint of its own."""
     trainable: dict[str, list[int]] | None = None
@@ -102,6 +104,7 @@ class Parts:
             first_rows=built.past.first_rows,
             training_data=self.feed.get_state(),
             timing=self.stopwatch.totals(),
+            unmoved=self.unmoved.get_state(),
             circumstances=self.circumstances,
             rates=[rates.sample(*moment) for rates in planner.rates.values()],
             scheduled={name: values.sample(*moment) for name, values in planner.scheduled.items()},
@@ -117,6 +120,7 @@ class Parts:
         self.trainable = self.setup.built.trainable_flags().get_state()
         self.identity = _identity(self.setup, self.learner, self.feed.stream)
         self.run.optimizer = self.learner.optimizers.as_given()
+        self.unmoved.watch(self.learner.optimizers.groups)
 
     def variable_bytes(self, names: Iterable[str] | None = None) -> int:
         """What those variables, or all, take in a checkpoint."""
@@ -164,6 +168,7 @@ def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History
         progress=progress,
         callback_states=CallbackStates(progress.run.callbacks),
         stopwatch=stopwatch,
+        unmoved=UnmovedWeights(setup.built),
         resumes=saved is not None and not origin.is_branch,
         identity=_identity(setup, learner, training),
     )
@@ -172,6 +177,7 @@ def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History
         progress.tally.reset_metrics()
     else:
         _resume(parts, saved)
+    parts.unmoved.watch(learner.optimizers.groups)
     return parts
 
 
@@ -234,6 +240,7 @@ def _resume(parts: Parts, saved: format.Saved) -> None:
     progress.set_state(saved.loop)
     run.already_finished = progress.is_done
     parts.trainable, parts.scored = saved.trainable, saved.scored
+    parts.unmoved.set_state(saved.unmoved)
     parts.callback_states.set_state(saved.callbacks, saved.absent_callbacks)
     parts.stopwatch.earlier = run.history.timing = saved.timing
     if run.already_finished:

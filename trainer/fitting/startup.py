@@ -6,7 +6,6 @@ import os
 from trainer import intervals
 from trainer.checkpoints.store import Checkpoints
 from trainer.checks import hooks as hook_checks
-from trainer.checks import uncalled_methods
 from trainer.fitting import description
 from trainer.fitting.parts import Parts
 from trainer.fitting.reporter import Reporter
@@ -14,6 +13,7 @@ from trainer.messages import warn
 from trainer.model import adapted
 from trainer.resuming import comparison
 from trainer.resuming.origin import Origin
+from trainer.settings import DEFAULT_OPTIMIZER
 
 
 def check(parts: Parts, origin: Origin) -> None:
@@ -32,9 +32,9 @@ def check(parts: Parts, origin: Origin) -> None:
     if origin.checkpoint is None:
         checks.warn_of_a_warm_start(parts.run.dir)
     hook_checks.check_callbacks(settings.callbacks)
-    functions = [settings.optimizer, settings.schedule, *(settings.update or ())]
-    for message in uncalled_methods.methods(setup.built.module, settings.callbacks, functions):
-        warn(message)
+    given = [name for name in ("schedule", "update", "callbacks") if getattr(settings, name)]
+    given += [] if settings.optimizer is DEFAULT_OPTIMIZER else ["optimizer"]
+    checks.warn_of_foreign_methods(parts.feed.stream, settings.callbacks, given)
     if not learner.length.has_epochs and intervals.parse(settings.checkpoint_every).epochs:
         warn("The data is endless, so no epoch ends to save at. Give checkpoint_every in steps or minutes.")
     if not progress.is_done:
