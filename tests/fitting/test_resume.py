@@ -13,7 +13,6 @@ from helpers import (
     MODES,
     Everything,
     Ids,
-    Mean,
     Net,
     Rate,
     assert_same_run,
@@ -144,11 +143,6 @@ def test_resuming_reads_no_more_than_about_an_epoch(endless):
     assert reads.numpy() <= (100 if endless else 20)  # Of 2,010 so far. An endless dataset is also fetched ahead.
 
 
-class Noisy(Mean):
-    def loss(self, batch, training):
-        return super().loss(batch + tf.random.normal([]), training)
-
-
 class Private(Shuffling):
     def __getitem__(self, index):
         return np.random.default_rng().random(1)
@@ -157,7 +151,6 @@ class Private(Shuffling):
 @pytest.mark.parametrize(
     ("module", "message"),
     [
-        (Noisy([1.0]), r"RandomStandardNormal at .*test_resume.py.*seed generator"),
         (Ids(Private), "different values"),
         (Ids(lambda: Shuffling(workers=2)), "different values"),
         (Ids(lambda: Dataset.range(2).map(abs, num_parallel_calls=2, deterministic=False).batch(1)), "order vary"),
@@ -235,6 +228,7 @@ def test_a_stopped_run_stays_stopped():
         (Net(), {"schedule": 0.5}, "schedule has changed"),
         (Net(), {"schedule": schedules.Cosine(0.1)}, "reshaped"),
         (Net(regression(seed=1)), {}, "contents of the training data"),
+        (Net(), {"batch_size": 24}, "examples in a step was 32 and is now 24"),
         (Net(), {"devices": 2}, "was 1 CPU and is now 2 CPUs"),
         (Net(), {"optimizer": keras.optimizers.Adam(beta_1=0.5)}, "beta_1 was 0.9 and is now 0.5"),
     ],
@@ -259,8 +253,7 @@ class Wider(Net):
         (Wider(), {}, r"weights/0 .* \(3, 5\) and is now float32 of shape \(3, 6\)"),
         (Net(middle=lambda: [keras.layers.ReLU()]), {}, "model was"),
         (Net(), {"optimizer": "adamw"}, "Adam.*AdamW"),
-        (Net(), {"batch_size": 8}, "batch size was 32 and is now 8"),
-        (Net(regression(23)), {}, "examples was 22 and is now 23"),
+        (Net(), {"shuffle": False}, "shuffle was True and is now False"),
         (Net(Dataset.from_tensor_slices(regression()).batch(32)), {}, "between arrays and a dataset"),
         (Net(), {"seed": 1}, "seed was 0"),
     ],

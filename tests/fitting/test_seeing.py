@@ -1,5 +1,6 @@
 """What a run shows of itself: its time and memory, matrices, and whether it can learn a few batches."""
 
+import functools
 import time
 
 import keras
@@ -10,8 +11,9 @@ from helpers import Ids, Mean, Rate, curves, events, fit, sgd
 from pytest import approx
 
 from callbacks import Lambda
-from trainer import History, Weighted
+from trainer import History, TrainerWarning, Weighted
 from trainer.fitting.timing import PARTS, Stopwatch
+from trainer.traced.blocks import Blocks
 
 HOUR = 3600
 
@@ -58,6 +60,20 @@ def test_time_is_summed_over_restarts_and_is_no_part_of_the_rows(waste, capsys):
         history = fit(Rate(), run_dir="run", max_steps=steps, callbacks=[Lambda(on_step=waste)])
     assert history.timing["hooks"] // HOUR == History.load("run").timing["hooks"] // HOUR == 3
     assert list(history.history) == ["loss", "learning_rate"]
+
+
+def test_compiling_for_each_new_shape_is_named(waste, capsys, monkeypatch):
+    run = Blocks.function
+    monkeypatch.setattr(Blocks, "function", lambda *arguments: functools.partial(slowly, run(*arguments)))
+
+    def slowly(function, *arguments):
+        waste()
+        return function(*arguments)
+
+    widths = tf.data.Dataset.range(1, 7).map(lambda width: tf.zeros([1, width]))
+    with pytest.warns(TrainerWarning, match="each new shape"):
+        fit(Rate(widths), compile="xla", progress=True)
+    assert "Pad the batches to a few fixed lengths" in capsys.readouterr().out
 
 
 def test_a_straggler_is_named():

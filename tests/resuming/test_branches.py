@@ -42,7 +42,15 @@ def test_a_branch_needs_its_parent_no_more_once_it_has_begun():
     assert {"step": 3, "setting": "trainer.schedule", "from": None, "to": 0.5} in History.load("b").settings["changes"]
 
 
-@pytest.mark.parametrize("form", [np.array, lambda ids: tf.data.Dataset.from_tensor_slices(ids).batch(1)])
+def as_dataset(ids):
+    return tf.data.Dataset.from_tensor_slices(ids).batch(1)
+
+
+def as_generator(ids):
+    return lambda: (np.array([each]) for each in ids)
+
+
+@pytest.mark.parametrize("form", [np.array, as_dataset, as_generator])
 def test_other_data_is_read_from_its_start(form):
     options = {"validate_every": 1, "shuffle": False, "batch_size": 1 if form is np.array else None}
     fit(Ids(form([0, 1, 2, 3])), run_dir="a", max_steps=2, **options)

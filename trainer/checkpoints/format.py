@@ -1,7 +1,8 @@
 """The state of a run: all that a checkpoint holds, as one record.
 
-`fitting/parts.py` fills it and resumes from it. Every entry is the same on all hosts and is written by the chief,
-except the two that `Saved` marks as a host's own. A new entry is a field, with the default that older checkpoints mean.
+`fitting/parts.py` fills it, and `fitting/assembly.py` resumes from it. Every entry is the same on all hosts and is
+written by the chief, except the two that `Saved` marks as a host's own. A new entry is a field, with the default that
+older checkpoints mean.
 """
 
 import json

@@ -95,9 +95,10 @@ class AfterSteps:
         values: dict[str, float] = {}
         for split, evaluator in parts.evaluators.items():
             self._saver.doing = f"while validating on data({split!r})"
-            options = {} if each_batch is None else {"each_batch": each_batch}
+            compiled = evaluator.blocks.compiling_seconds
             with parts.feed.stream.hold():
-                results = evaluator.run(self._listen, **options)
+                results = evaluator.run(self._listen, each_batch)
+            parts.stopwatch.add("compiling", evaluator.blocks.compiling_seconds - compiled)
             for group in parts.learner.optimizers.groups:
                 if not math.isfinite(results.get(group.loss, 0)):
                     warn(f"The validation {group.loss} is not finite at step {self._run.step}. Check data({split!r}).")

@@ -9,10 +9,10 @@ from trainer.checkpoints.directory import RunDirectory
 from trainer.checkpoints.store import Checkpoints
 from trainer.checks import threads
 from trainer.fitting import description, out_of_memory, startup
+from trainer.fitting.assembly import make_parts
 from trainer.fitting.hooks import Hooks
 from trainer.fitting.loop import Loop
 from trainer.fitting.parts import Parts
-from trainer.fitting.parts import make as make_parts
 from trainer.fitting.reporter import Reporter
 from trainer.fitting.saver import Saver
 from trainer.fitting.signals import Signals

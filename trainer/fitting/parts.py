@@ -1,6 +1,5 @@
-"""The live parts of a run. `make` resumes them from a checkpoint, and `Parts.state` turns them into the next one."""
+"""The live parts of a run. `Parts.state` turns them into the record that a checkpoint holds."""
 
-import math
 import os
 from collections.abc import Iterable
 from typing import Any
@@ -17,15 +16,12 @@ from trainer.data import Stream
 from trainer.fitting import description
 from trainer.fitting.callback_states import CallbackStates
 from trainer.fitting.feed import Feed
-from trainer.fitting.learner import Learner, length_of_run, make_learner
-from trainer.fitting.progress import Progress, new_progress
+from trainer.fitting.learner import Learner
+from trainer.fitting.progress import Progress
 from trainer.fitting.timing import Stopwatch
-from trainer.history import History
 from trainer.inference.evaluation import Evaluator
-from trainer.model import adapted, loading
-from trainer.model.rates import Length
+from trainer.model import adapted
 from trainer.resuming import comparison, setting_changes
-from trainer.resuming.origin import Origin
 from trainer.resuming.state import Checkpoint
 from trainer.settings import Settings
 from trainer.setup import Setup
@@ -118,7 +114,7 @@ class Parts:
             for split, old in self.evaluators.items():  # A frozen weight has no penalty, in validation too.
                 self.evaluators[split] = Evaluator(self.setup, old.stream)
         self.trainable = self.setup.built.trainable_flags().get_state()
-        self.identity = _identity(self.setup, self.learner, self.feed.stream)
+        self.identity = identity_of(self.setup, self.learner, self.feed.stream)
         self.run.optimizer = self.learner.optimizers.as_given()
         self.unmoved.watch(self.learner.optimizers.groups)
 
@@ -147,107 +143,7 @@ class Parts:
         return comparison.changes(saved, now, planner.rates, planner.scheduled, self.learner.variables())
 
 
-def make(setup: Setup, origin: Origin, directory: RunDirectory, history: History, stopwatch: Stopwatch) -> Parts:
-    """It writes nothing, so a checkpoint that is refused leaves the directory and the module as they were."""
-    saved = origin.checkpoint.saved if origin.checkpoint else None
-    with stopwatch.measuring("input"):
-        training, validation = _open_data(setup, origin)
-    with stopwatch.measuring("compiling"):
-        trainable, saved_names = (saved.trainable, saved.variables) if saved else (None, {})
-        length = _length(setup.settings, origin, training)
-        learner = make_learner(setup, training, trainable, saved_names, length=length)
-        _load_variables(setup, origin, learner, training)
-        evaluators = {split: Evaluator(setup, stream) for split, stream in validation.items()}
-    progress = new_progress(setup, learner, training, evaluators, directory, history)
-    parts = Parts(
-        setup=setup,
-        directory=directory,
-        feed=Feed(training),
-        learner=learner,
-        evaluators=evaluators,
-        progress=progress,
-        callback_states=CallbackStates(progress.run.callbacks),
-        stopwatch=stopwatch,
-        unmoved=UnmovedWeights(setup.built),
-        resumes=saved is not None and not origin.is_branch,
-        identity=_identity(setup, learner, training),
-    )
-    progress.loop_callback.attach(setup.built, learner)
-    if saved is None:
-        progress.tally.reset_metrics()
-    else:
-        _resume(parts, saved)
-    parts.unmoved.watch(learner.optimizers.groups)
-    return parts
-
-
-def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]:
-    setup.built.traits.begin_run(resumes=origin.checkpoint is not None)
-    limit = setup.settings.overfit_batches
-    training = setup.stream("train", training=True, limit=limit)
-    if limit is None:
-        validation = setup.validation_streams()
-    else:
-        validation = {split: setup.stream("train", limit=limit) for split in setup.settings.validate_on}
-    setup.warn_of_unused_batch_size()
-    if origin.checkpoint is None:
-        return training, validation
-    saved = origin.checkpoint.saved
-    if not origin.is_branch:
-        comparison.refuse_another_run(
-            origin.checkpoint.path, comparison.data_differences(saved.identity, training, limit)
-        )
-    elif not comparison.has_the_same_data(saved, training, limit, setup.seed):
-        return training, validation
-    shows_bar = setup.settings.progress and setup.built.hardware.team.is_chief
-    for split in validation.keys() & saved.validation_data.keys():
-        validation[split].set_state(saved.validation_data[split], shows_bar)
-    training.set_state(saved.training_data, shows_bar)
-    return training, validation
-
-
-def _length(settings: Settings, origin: Origin, training: Stream) -> Length:
-    """A schedule must end with the run, also where the epochs so far had another number of steps."""
-    length = length_of_run(settings, training)
-    if origin.checkpoint is None or length.epoch_steps is None:
-        return length
-    loop = origin.checkpoint.saved.loop
-    if loop.epoch_steps == length.epoch_steps and not origin.is_branch:
-        return attrs.evolve(length, extra_steps=loop.extra_steps)
-    if settings.steps_per_epoch:
-        left = length.epoch_steps - loop.step % length.epoch_steps
-    else:
-        left = math.ceil((training.batches_left or 0) / settings.accumulate)
-    return attrs.evolve(length, extra_steps=loop.step + left - (loop.epoch + 1) * length.epoch_steps)
-
-
-def _load_variables(setup: Setup, origin: Origin, learner: Learner, training: Stream) -> None:
-    if origin.checkpoint is not None:
-        path, saved = origin.checkpoint
-        variables, identity = learner.variables(), _identity(setup, learner, training)
-        comparison.refuse_another_model(path, saved, identity, variables)
-        misfits = list(loading.misfits(saved.variables, variables, format.ESSENTIAL_TO_THE_RUN).values())
-        if not origin.is_branch:
-            comparison.refuse_another_run(path, comparison.differences(saved.identity, identity) + misfits[:1])
-        elif not comparison.keeps_the_optimizer(saved.identity, identity, misfits):
-            variables = {name: each for name, each in variables.items() if not name.startswith("optimizer")}
-        setup.finish_resuming(variables)
-    setup.built.past.seed = setup.seed
-
-
-def _resume(parts: Parts, saved: format.Saved) -> None:
-    run, progress = parts.run, parts.progress
-    progress.set_state(saved.loop)
-    run.already_finished = progress.is_done
-    parts.trainable, parts.scored = saved.trainable, saved.scored
-    parts.unmoved.set_state(saved.unmoved)
-    parts.callback_states.set_state(saved.callbacks, saved.absent_callbacks)
-    parts.stopwatch.earlier = run.history.timing = saved.timing
-    if run.already_finished:
-        parts.final = saved.final
-
-
-def _identity(setup: Setup, learner: Learner, training: Stream) -> dict[str, Any]:
+def identity_of(setup: Setup, learner: Learner, training: Stream) -> dict[str, Any]:
     return comparison.identity(setup.settings, setup.built, learner.optimizers, training, setup.seed)
 
 
