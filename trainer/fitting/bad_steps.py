@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from trainer.callback import Run
 from trainer.checks import divergence
+from trainer.data.stream import OpenBatch
 from trainer.fitting.learner import Learner
 from trainer.fitting.stepper import Block
 from trainer.inference.totals import Totals
@@ -27,7 +28,7 @@ class BadSteps:
         sums.add(step.records.sums)
         return sums.means().get("loss", math.nan)
 
-    def error(self, step: Block, batches: Sequence[divergence.Batch], bad_weight: str | None) -> FloatingPointError:
+    def error(self, step: Block, batches: Sequence[OpenBatch], bad_weight: str | None) -> FloatingPointError:
         """Call it with the state from before the step."""
         number = self._run.step + 1
         values = zip(self._learner.planner.reported_names, step.reported[-1].tolist(), strict=True)
@@ -64,7 +65,7 @@ class BadSteps:
                 return f"The gradient's norm is {norm:.3g}, over spike_factor times the usual {usual:.3g},", True
         return "The gradient is not finite", False
 
-    def _cause(self, batches: Sequence[divergence.Batch]) -> str:
+    def _cause(self, batches: Sequence[OpenBatch]) -> str:
         losses = [group.loss for group in self._learner.optimizers.groups]
         try:
             return divergence.explain(self._built, self._objective, losses, batches)
@@ -72,7 +73,7 @@ class BadSteps:
             return f"Running the batch again, to find the cause, raised {type(error).__name__}."
 
 
-def _arrays(batches: Sequence[divergence.Batch]) -> dict[str, Any]:
+def _arrays(batches: Sequence[OpenBatch]) -> dict[str, Any]:
     """Named by their place in the batch, such as "batch/0/image". Text is stored as bytes, so nothing is pickled."""
     parts: dict[str, list[np.ndarray]] = {}
     for batch in batches:
