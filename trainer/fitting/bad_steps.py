@@ -42,7 +42,8 @@ class BadSteps:
         name = f"diverged/step-{number}.npz"
         try:
             self._run.write_file(name, lambda path: np.savez(path, **_arrays(batches)))
-            sentences.append(f"The step's batch is in {self._run.dir}/{name}.")
+            whose = "The chief's part of the" if self._built.hardware.workers > 1 else "The"
+            sentences.append(f"{whose} step's batch is in {self._run.dir}/{name}.")
         except OSError as failure:
             sentences.append(f"The step's batch could not be written: {failure}")
         if self._allowed:
@@ -68,9 +69,11 @@ class BadSteps:
     def _cause(self, batches: Sequence[OpenBatch]) -> str:
         losses = [group.loss for group in self._learner.optimizers.groups]
         try:
-            return divergence.explain(self._built, self._objective, losses, batches)
+            cause = divergence.explain(self._built, self._objective, losses, batches)
         except Exception as error:  # Code that only works inside a trace must not hide the error that matters.
-            return f"Running the batch again, to find the cause, raised {type(error).__name__}."
+            cause = f"Running the batch again, to find the cause, raised {type(error).__name__}."
+        causes = self._built.hardware.team.gather(cause, "the cause of a bad step")  # Each may hold its own rows alone.
+        return next((each for each in causes if not each.startswith("Its batch gives finite")), cause)
 
 
 def _arrays(batches: Sequence[OpenBatch]) -> dict[str, Any]:
