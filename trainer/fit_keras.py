@@ -10,8 +10,10 @@ from typing import Any
 import keras
 
 from trainer import arguments, keras_callbacks, tracebacks
+from trainer.backend import compile_internals
 from trainer.backend.held_optimizers import parts_of
 from trainer.callback import Callback
+from trainer.fitting.own_step import NEED_THE_TRAINERS_STEP
 from trainer.from_keras import fit_data
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
@@ -19,16 +21,6 @@ from trainer.module import KerasModule
 from trainer.trainer import Trainer
 
 _NEED_A_DIRECTORY = ("checkpoint_every", "log_every", "max_time", "start_from")
-_NEED_THE_TRAINERS_STEP = [
-    "optimizer",
-    "update",
-    "accumulate",
-    "clip_norm",
-    "lazy_embeddings",
-    "max_bad_steps",
-    "spike_factor",
-    "shard_optimizer",
-]
 
 
 class KerasHistory(keras.callbacks.History):
@@ -67,7 +59,7 @@ def fit_keras(
 
     Example: `history = fit_keras(model, x, y, epochs=20, validation_split=0.2, run_dir="runs/a")`
     """
-    if not isinstance(model, keras.Model):
+    if not compile_internals.is_model(model):
         raise TypeError(f"fit_keras takes a compiled keras.Model first; got {model!r}.")
     if "max_epochs" in options:
         raise TypeError("fit_keras takes epochs, as Model.fit does, and not max_epochs.")
@@ -85,7 +77,7 @@ def fit_keras(
         {"train": train.data, "val": val.data},
         class_weight,
         batch_sizes={"train": train.batch_size, "val": val.batch_size},
-        uses_train_step=_needs_keras_step(model) and options.keys().isdisjoint(_NEED_THE_TRAINERS_STEP),
+        uses_train_step=_needs_keras_step(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
         allows_nan=True,
     )
 
@@ -122,7 +114,7 @@ def _needs_keras_step(model: keras.Model) -> bool:
     if optimizer is None:
         return False
     parts = [optimizer, *parts_of(optimizer)]
-    is_frozen = not model.trainable or (model.built and bool(model.weights) and not model.trainable_weights)
+    is_frozen = not model.trainable or (model.built and not model.trainable_weights)
     is_stock = all(type(part).__module__.startswith("keras.") for part in parts)
     return is_frozen or not is_stock or any(part.use_ema or part.gradient_accumulation_steps for part in parts)
 

@@ -1,4 +1,4 @@
-"""Where the arguments and callbacks of Keras, Estimator and Lightning go, for those who pass them by habit."""
+"""Where the arguments of Keras, Estimator and Lightning go, for those who pass them by habit."""
 
 from trainer.messages import suggest
 
@@ -29,17 +29,6 @@ _ELSEWHERE = {
     "Give it to the keras.utils.PyDataset, as in Keras 3.": "workers use_multiprocessing max_queue_size",
     "The Trainer chooses how many steps run in one call, so leave it out.": "steps_per_execution iterations_per_loop",
 }
-_KERAS_CALLBACKS = {
-    "EarlyStopping": "callbacks.EarlyStopping",
-    "ReduceLROnPlateau": "callbacks.ReduceOnPlateau",
-    "ModelCheckpoint": "callbacks.BestModel, or Trainer(checkpoint_every=...)",
-    "CSVLogger": "callbacks.CSVLog",
-    "LambdaCallback": "callbacks.Lambda",
-    "LearningRateScheduler": "Trainer(schedule=schedules.PerEpoch(...))",
-    "TensorBoard": "Trainer(log_every=...), with callbacks.Histograms and callbacks.Profiler",
-    "BackupAndRestore": "Trainer(run_dir=...), which resumes by itself",
-    "TerminateOnNaN": "nothing: a loss that is not finite always raises",
-}
 
 
 def hint_for_argument(name: str, known: list[str]) -> str:
@@ -52,7 +41,3 @@ def hint_for_argument(name: str, known: list[str]) -> str:
         if name in theirs.split():
             return hint
     return suggest(name, known)
-
-
-def hint_for_keras_callback(name: str) -> str:
-    return f"Use {_KERAS_CALLBACKS.get(name, 'a subclass of trainer.Callback')}."

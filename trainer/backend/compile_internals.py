@@ -10,13 +10,13 @@ import tensorflow as tf
 from keras.src.backend.common import global_state
 from keras.src.losses import loss as keras_loss
 from keras.src.trainers.compile_utils import CompileLoss
-from keras.src.utils import naming
+from keras.src.utils import naming, tracking
 
 from trainer.backend import patching
 from trainer.backend.held_optimizers import parts_of
 
 _DIVIDE_AMONG_REPLICAS = keras_loss.scale_loss_for_distribution
-# What an optimizer keeps when it adopts another's state. Its tracker appends to its own list of variables.
+# What an optimizer keeps when it adopts another's state.
 _KEPT_ATTRIBUTES = ("name", "loss_scale_factor", "_learning_rate", "_variables", "_tracker", "_distribution_strategy")
 
 
@@ -58,6 +58,11 @@ class _Matcher(CompileLoss):
             return tf.zeros([])
 
         return collect
+
+
+def is_model(value: Any) -> bool:
+    """Whether it has `compile` and `fit`: a `keras.Model`, or a layer with Keras's trainer mixed in."""
+    return isinstance(value, keras.Layer) and hasattr(value, "_compile_loss")
 
 
 def compiled_loss(model: keras.Model) -> CompileLoss | None:
@@ -116,17 +121,6 @@ def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
     return model._distribute_strategy
 
 
-def restored_epoch(model: keras.Model) -> int | None:
-    """Where `BackupAndRestore` has told `fit` to go on from. Reading it clears it."""
-    epoch, model._initial_epoch = model._initial_epoch, None
-    return epoch
-
-
-def direction(metric: keras.Metric) -> str | None:
-    """Which way is better, "up" or "down", if the metric says."""
-    return getattr(metric, "_direction", None)
-
-
 def is_for_other_weights(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> bool:
     """Whether it was built for another model altogether, as one that several trials are compiled with is."""
     known = set(map(id, optimizer._trainable_variables))
@@ -158,7 +152,9 @@ def adopt_state(optimizer: keras.Optimizer, clone: keras.Optimizer) -> None:
     """Has the optimizer hold the clone's count and slots, in the order in which Keras saves them."""
     count, *slots = _state(clone)
     rate = [optimizer._learning_rate] if isinstance(optimizer._learning_rate, keras.Variable) else []
-    optimizer._variables[:] = [count, *rate, *slots]
+    variables, (is_variable, _) = [count, *rate, *slots], optimizer._tracker.config["variables"]
+    tracker = tracking.Tracker({"variables": (is_variable, variables)})
+    vars(optimizer).update(_variables=variables, _tracker=tracker)
     for name, value in vars(clone).items():
         if name not in _KEPT_ATTRIBUTES and not callable(value):
             vars(optimizer)[name] = value
@@ -178,16 +174,30 @@ def build_wrapper(wrapper: keras.Optimizer, weights: list[keras.Variable]) -> No
             wrapper.build(weights)
 
 
-TENSORBOARD_PROFILER_STATE = ("_profiler_started", "_is_tracing")
-"""Attributes of the `TensorBoard` callback that describe this process, and so must not be restored."""
+def trained_by(optimizer: keras.Optimizer) -> list[Any]:
+    return list(optimizer._trainable_variables)
 
 
-def profiles(tensorboard: keras.callbacks.TensorBoard) -> bool:
-    """It keeps `profile_batch` under no public name."""
-    return tensorboard._should_trace
+def count_of(optimizer: keras.Optimizer) -> keras.Variable:
+    """What its schedule is given. `iterations` is divided by `gradient_accumulation_steps`."""
+    return optimizer._iterations
 
 
-def settle_monitor(callback: Any) -> None:
-    """Has a monitoring callback choose between min and max, which it otherwise does at its first epoch's end."""
-    if callback.monitor_op is None:
-        callback._set_monitor_op()
+def rate_scaled(optimizer: keras.Optimizer, factor: tf.Tensor) -> contextlib.AbstractContextManager:
+    """For an optimizer with a schedule or a function for its rate, which has no variable to assign."""
+    own = optimizer._learning_rate
+    takes_count = isinstance(own, keras.optimizers.schedules.LearningRateSchedule)
+
+    def scaled() -> tf.Tensor:
+        rate = tf.convert_to_tensor(own(optimizer._iterations) if takes_count else own())
+        return rate * tf.cast(factor, rate.dtype)
+
+    return patching.replaced(optimizer, "_learning_rate", scaled)
+
+
+def keep_totals_on_each_replica(metric_variables: list[keras.Variable]) -> None:
+    """Makes them anew under the present variable creator. Keras's own are added up over all workers at each read."""
+    for variable in metric_variables:
+        if variable.value.synchronization == tf.VariableSynchronization.ON_READ:
+            options = {"synchronization": tf.VariableSynchronization.ON_READ, "aggregation": variable.value.aggregation}
+            variable._value = tf.Variable(tf.zeros(variable.shape, variable.dtype), trainable=False, **options)

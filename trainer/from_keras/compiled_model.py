@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.backend import compile_internals
+from trainer.backend import compile_internals, optimizer_internals
 from trainer.backend.held_optimizers import held_optimizers, parts_of
 from trainer.from_keras import batches, class_weights, losses
 from trainer.from_keras.metrics import Latest, ModelMetrics, StepLogs
@@ -29,7 +29,7 @@ class CompiledModel(Traits):
         allows_nan: bool = False,
     ) -> None:
         """`uses_train_step` runs the model's `train_step` even if that is Keras's stock one."""
-        if isinstance(model, keras.Model):
+        if compile_internals.is_model(model):
             _check_compiled(model)
         elif isinstance(model, keras.Layer) or not callable(model):
             raise TypeError(f"from_keras takes a compiled keras.Model, or a function that returns one; got {model!r}.")
@@ -41,6 +41,10 @@ class CompiledModel(Traits):
 
     def build(self) -> keras.Model:
         model = self._model()
+        if isinstance(
+            self.strategy, tf.distribute.MultiWorkerMirroredStrategy
+        ):  # One worker must be able to read them.
+            compile_internals.keep_totals_on_each_replica(model.metrics_variables)
         self.names, self.latest = Names(model), Latest()
         self.metrics = ModelMetrics(model, self.names, self.latest, reports_losses=overrides(model, "compute_loss"))
         self.step_logs: dict[bool, StepLogs] = {}
@@ -77,14 +81,14 @@ class CompiledModel(Traits):
             data = data()
         if isinstance(data, tuple):
             return batches.as_fit_reads(data)
-        if isinstance(data, tf.data.Dataset) and self.has_preprocessor:
+        if isinstance(data, tf.data.Dataset) and self._has_preprocessor:
             # In the pipeline it runs ahead of the step, which then holds no text and can be compiled.
             return data.map(lambda *batch: {_PREPROCESSED: self._preprocessed(batch)})
         return data
 
     @property
     def strategy(self) -> Any:
-        return compile_internals.strategy_of(self._source) if isinstance(self._source, keras.Model) else None
+        return compile_internals.strategy_of(self._source) if compile_internals.is_model(self._source) else None
 
     @property
     def runs_eagerly(self) -> bool:
@@ -122,17 +126,17 @@ class CompiledModel(Traits):
 
     @property
     def predict_call(self) -> Callable[[Any], Any] | None:
-        if self.has_preprocessor or overrides(self.model, "predict_step"):
+        if self._has_preprocessor or overrides(self.model, "predict_step"):
             return lambda batch: self.model.predict_step(self._prepared(batch))
         return None
-
-    call_on_raw_inputs = predict_call
 
     def batch_size_of(self, split: str) -> int | None:
         return self._batch_sizes.get(split)
 
     def variable_groups(self) -> dict[str, list[Any]]:
+        held = held_optimizers(self.model) if self.takes_own_steps else {}
         return {
+            **{f"optimizer/{key}": _state_of(optimizer) for key, optimizer in held.items()},
             "metrics": compile_internals.compiled_holders(self.model),
             "step_logs": self.step_logs[True].last_values if self.takes_own_steps else [],
             "steps_before": [self._steps_before, self._order_offset],
@@ -148,14 +152,14 @@ class CompiledModel(Traits):
         self.model.history = history
 
     @property
-    def has_preprocessor(self) -> bool:
+    def _has_preprocessor(self) -> bool:
         """As the tasks of keras-hub have, whose `fit` and `predict` take raw text or images."""
         return hasattr(self.model, "preprocess_samples") and getattr(self.model, "preprocessor", None) is not None
 
     def _model(self) -> keras.Model:
-        if not isinstance(self._source, keras.Model):
+        if not compile_internals.is_model(self._source):
             model = self._source()
-            if not isinstance(model, keras.Model):
+            if not compile_internals.is_model(model):
                 raise TypeError(f"The function given to from_keras must return a keras.Model; it returned {model!r}.")
             _check_compiled(model)
             return model
@@ -193,7 +197,7 @@ class CompiledModel(Traits):
         if isinstance(batch, dict) and _PREPROCESSED in batch:
             return batch[_PREPROCESSED]
         batch = batches.with_nones(batch)
-        return self._preprocessed(batch) if self.has_preprocessor else batch
+        return self._preprocessed(batch) if self._has_preprocessor else batch
 
     def _preprocessed(self, batch: Any) -> Any:
         return self.model.preprocess_samples(*keras.utils.unpack_x_y_sample_weight(batch))
@@ -201,6 +205,12 @@ class CompiledModel(Traits):
 
 def overrides(model: keras.Model, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+
+
+def _state_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Without its rates, which follow the script and not the checkpoint."""
+    rates = {id(optimizer_internals.own_rate(part)) for part in parts_of(optimizer)}
+    return [variable for variable in optimizer.variables if id(variable) not in rates]
 
 
 def _steps_taken(model: keras.Model) -> int:

@@ -2,13 +2,17 @@
 
 import math
 import numbers
+import types
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from trainer.from_keras import batches
+
+_MOST_KEPT_BYTES = 256 << 20
 
 
 class Split(NamedTuple):
@@ -35,7 +39,8 @@ class Split(NamedTuple):
                     raise ValueError(
                         f"When x is a {type(x).__name__}, `{name}` should not be passed. Put it in the batches."
                     )
-            data, batch_size, length = x, None, _batch_count(x)
+            data = _Replayed(x) if isinstance(x, types.GeneratorType) else x
+            batch_size, length = None, _batch_count(x)
         else:
             data = batches.as_fit_reads(parts)
             rows = _row_count(data)
@@ -45,6 +50,34 @@ class Split(NamedTuple):
                 (data,) = data
         takes_all = steps is not None and length is not None and steps >= length
         return cls(data, batch_size, None if takes_all else steps, steps or length)
+
+
+class _Replayed:
+    """Gives a generator at its first call. If that ends, later calls give its batches again, unless they were large."""
+
+    def __init__(self, generator: Iterator[Any]) -> None:
+        self._generator = generator
+        self._kept: list[Any] = []
+        self._bytes = 0
+
+    def __call__(self) -> Iterator[Any]:
+        yield from list(self._kept)
+        for batch in self._generator:
+            if self._bytes <= _MOST_KEPT_BYTES:
+                self._keep(batch)
+            yield batch
+
+    def _keep(self, batch: Any) -> None:
+        self._bytes += sum(map(_bytes, tf.nest.flatten(batch)))
+        # A generator may fill the same arrays again.
+        self._kept.append(tf.nest.map_structure(lambda leaf: leaf.copy() if type(leaf) is np.ndarray else leaf, batch))
+        if self._bytes > _MOST_KEPT_BYTES:
+            self._kept = []
+
+
+def _bytes(leaf: Any) -> int:
+    """Roughly, with what the object itself takes."""
+    return 200 + getattr(leaf, "nbytes", 4 * math.prod(size or 1 for size in getattr(leaf, "shape", ())))
 
 
 def splits(parts: tuple, validation_data: Any, fraction: float) -> tuple[tuple, tuple | None]:

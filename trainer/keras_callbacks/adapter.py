@@ -11,7 +11,7 @@ from typing import Any
 import attrs
 import keras
 
-from trainer.backend import compile_internals
+from trainer.backend import callback_internals
 from trainer.backend.variables import Backup
 from trainer.callback import LoopCallback, Run
 from trainer.keras_callbacks import stock
@@ -122,7 +122,7 @@ class KerasCallbacks(LoopCallback):
 
     def _follow_backup(self, run: Run) -> None:
         """`BackupAndRestore` may just have loaded a model that is some epochs in."""
-        epoch = compile_internals.restored_epoch(self._view.model)
+        epoch = callback_internals.restored_epoch(self._view.model)
         if epoch:
             self._place.first_epoch = epoch
             self._built.traits.begin_run(resumes=False)

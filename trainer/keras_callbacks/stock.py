@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import traits
-from trainer.backend import compile_internals, files
+from trainer.backend import callback_internals, files
 from trainer.callback import Run
 from trainer.keras_callbacks.attributes import Attributes
 
@@ -53,7 +53,7 @@ class Hosted:
         self.begin()
         self._attributes.set_state(state)
         if isinstance(self.callback, _MONITORS) and self.callback.best is not None:
-            compile_internals.settle_monitor(self.callback)
+            callback_internals.settle_monitor(self.callback)
 
     def close(self) -> None:
         """After an error, when Keras calls no hook."""
@@ -85,11 +85,11 @@ class _BackupAndRestore(_ModelCheckpoint):
 
 class _TensorBoard(Hosted):
     kind = keras.callbacks.TensorBoard
-    left_out = compile_internals.TENSORBOARD_PROFILER_STATE
+    left_out = callback_internals.TENSORBOARD_PROFILER_STATE
     writes_files = True
 
     def has_idle_batch_hooks(self) -> bool:
-        return self.callback.update_freq == "epoch" and not compile_internals.profiles(self.callback)
+        return self.callback.update_freq == "epoch" and not callback_internals.profiles(self.callback)
 
 
 class _CSVLogger(Hosted):
@@ -181,7 +181,7 @@ def choose_modes(callbacks: list[Any], metrics: dict[str, Any]) -> None:
     for callback in callbacks:
         if isinstance(callback, _MONITORS) and callback.mode == "auto":
             name = callback.monitor.removeprefix("val_")
-            direction = compile_internals.direction(metrics.get(name))
+            direction = callback_internals.direction(metrics.get(name))
             if direction == "up" or (direction is None and name.endswith(("acc", "accuracy", "auc"))):
                 callback.mode = "max"
             elif direction == "down" or name.endswith(("loss", "error")):

@@ -68,13 +68,14 @@ class _CompiledView(View):
     def __init__(self, built: Built, module: CompiledModel, learner: Any) -> None:
         super().__init__(built)
         self._module = module
+        self._totals: list[tuple[Any, Any]] = []
         self.steps_per_execution = self.model.steps_per_execution
         parts = {id(part) for each in held_optimizers(self.model).values() for part in parts_of(each)}
         self.uses_own_optimizer = all(id(member.pattern) in parts for member in learner.optimizers.members)
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
         """A metric's vector or matrix is one entry again."""
-        logs = super().logs(values)
+        logs, self._totals = super().logs(values), self._module.latest.totals
         for name, value in self._module.latest.results.items():
             if np.ndim(value):
                 steady = self._module.names.steady(name)
@@ -107,7 +108,7 @@ class _CompiledView(View):
 
     def show_last_metrics(self) -> None:
         """Under `fit` they hold the last pass's totals until the next epoch begins."""
-        for variable, value in self._module.latest.totals:
+        for variable, value in self._totals:
             variable.assign(value)
 
 

@@ -1,4 +1,4 @@
-"""Builds a module, and remembers that it has."""
+"""Calls a module's `build` on its devices, and keeps the record of that on the module."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -8,7 +8,7 @@ import keras
 import tensorflow as tf
 
 from trainer import traits
-from trainer.backend import internals, variables
+from trainer.backend import compile_internals, internals, variables
 from trainer.backend.devices import Hardware
 from trainer.backend.variables import raw, unique
 from trainer.model import hyperparameters, inventory, trainable
@@ -18,21 +18,21 @@ from trainer.scheduled import Scheduled
 
 class _GlobalSeeds(keras.random.SeedGenerator):
     def next(self, ordered: bool = True) -> Any:
-        return super().next()  # Only the ordered update keeps the offset that each replica adds.
+        return super().next()  # An unordered update would drop the offset that makes each replica's seeds differ.
 
 
 @attrs.define
 class Past:
-    """What has happened to a module. It holds plain values, so a deep copy of the module takes it along."""
+    """A module's training history. It holds only plain values, so that a deep copy of the module keeps it."""
 
     precision: str
     hyperparameter_names: list[str]
     seed: int
-    """That of the run which its weights come from, and so of its data."""
+    """The seed of the run that trained it. `data` must get the same one to make the same splits."""
     trained: bool = False
     """False while its weights are the random ones that a failed `restore` or `fit` left."""
     run_dir: str | None = None
-    """Where it last took a step."""
+    """The directory of the run in which it last took a step."""
     frames: list[list[str]] = attrs.Factory(list)
     """The column labels of each DataFrame that it was trained on."""
     first_rows: list[list[int]] = attrs.Factory(list)
@@ -45,7 +45,7 @@ class Past:
 
 @attrs.define(eq=False)
 class Built:
-    """A module on its devices. It lives on the module."""
+    """A built module with its devices, policy and seeds. It is stored on the module, under `inventory.RECORD`."""
 
     module: Module
     hardware: Hardware
@@ -53,7 +53,7 @@ class Built:
     policy: Any
     seeds: Any = None
     traced: dict = attrs.Factory(dict)
-    """Functions that `evaluate` and `predict` can use again."""
+    """A cache of the compiled loops of `evaluate` and `predict`."""
     autograph: bool = False
     """On only for code that fails without it: it slows tracing, and buries the user's line in errors."""
 
@@ -106,9 +106,9 @@ class Built:
         weights = self.weights
         seen = {id(weight) for weight in weights} | {id(raw(weight)) for weight in weights}
         groups = {"weights": weights, "global_seeds": [self.seeds.state]}
-        for group, holders in self.traits.variable_groups().items():  # First, so that they shift no layer's names.
-            members = [getattr(holder, "variables", holder) for holder in holders]
-            groups[group] = list(inventory.variables_under(members, seen))
+        for group, holders in self.traits.variable_groups().items():  # Before the layers, whose state is numbered.
+            members = [member for holder in holders for member in getattr(holder, "variables", [holder])]
+            groups[group] = [variable for member in members for variable in inventory.variables_under(member, seen)]
             seen |= set(map(id, holders))
         groups["layer_state"] = list(inventory.variables_under(list(self.models.values()), seen))
         for name, value in inventory.attributes(self.module).items():
@@ -121,8 +121,13 @@ class Built:
     def loss(self, batch: Any, training: bool) -> Any:
         return self.call(self.module.loss, batch, training)
 
+    @property
+    def _shares_metrics_with_keras(self) -> bool:
+        """A script goes on to `model.evaluate` under its own strategy. Keras cannot do that on several workers."""
+        return self.traits.strategy is not None and len(self.hardware.team.names) == 1
+
     def call(self, function: Callable, *arguments: Any, **options: Any) -> Any:
-        """Runs the user's code under the module's policy and seeds. Keras keeps both by thread, as replicas are."""
+        """Runs the user's code under the module's policy and seeds. Both are thread-local in Keras."""
         if self.autograph and not tf.executing_eagerly():
             function = internals.with_autograph(function)
         policy = keras.config.dtype_policy()
@@ -200,7 +205,7 @@ def _call_build(built: Built, adopt: bool) -> None:
 def _layer_ids(model: Any) -> set[int]:
     """Empty for anything but a model or a dict of them."""
     models = list(model.values()) if isinstance(model, Mapping) else [model]
-    if not all(isinstance(each, keras.Model) for each in models):
+    if not all(map(compile_internals.is_model, models)):
         return set()
     return {id(layer) for each in models for layer in internals.all_layers(each)}
 
@@ -216,7 +221,7 @@ def stand_in(module: Module) -> Module:
 
 
 def seed_of(module: Module, given: int | None) -> int:
-    """For a trial that keeps nothing."""
+    """The seed for a dry run, such as that of `check`, which has no checkpoint to take one from."""
     past = past_of(module)
     if given is None and past is not None:
         return past.seed

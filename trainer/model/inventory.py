@@ -25,7 +25,7 @@ _LONG, _SAMPLE = 1000, 16
 
 
 def attributes(value: Any) -> dict[str, Any]:
-    """Those of an instance, also where its class has slots."""
+    """An instance's attributes, from its `__dict__` and its `__slots__`."""
     found = {}
     for base in type(value).__mro__:
         for name, member in vars(base).items():
@@ -42,15 +42,15 @@ def members(module: Any, kind: Any) -> dict[str, Any]:
     for name, value in attributes(module).items():
         if isinstance(value, kind):
             found[name] = value
-        elif isinstance(value, dict) and _is_worth_a_look(value.values()):
+        elif isinstance(value, dict) and _may_hold_state(value.values()):
             found |= {f"{name}/{key}": member for key, member in value.items() if isinstance(member, kind)}
-        elif isinstance(value, list | tuple) and _is_worth_a_look(value):
+        elif isinstance(value, list | tuple) and _may_hold_state(value):
             found |= {f"{name}/{index}": member for index, member in enumerate(value) if isinstance(member, kind)}
     return found
 
 
 def metrics_of_layers(layers: Iterable[keras.Layer], known: Iterable[keras.Metric]) -> dict[str, keras.Metric]:
-    """Those of one name are numbered in the order of the layers. Keras's names depend on what else has been built."""
+    """Named for their attributes, and numbered where those collide. Keras's own names differ between processes."""
     seen = set(map(id, known))
     by_name = collections.defaultdict(list)
     for layer in layers:
@@ -67,8 +67,8 @@ def metrics_of_layers(layers: Iterable[keras.Layer], known: Iterable[keras.Metri
     return found
 
 
-def variables_under(value: Any, seen: set[int], reach: int = 3) -> Iterator[Any]:
-    """The variables under a value, each once, through at most `reach` objects of classes that it does not know.
+def variables_under(value: Any, seen: set[int], depth: int = 3) -> Iterator[Any]:
+    """The variables under a value, each once, through at most `depth` objects of classes that it does not know.
 
     `tf.train.Checkpoint` would miss those in lists, dicts and seed generators.
     """
@@ -84,22 +84,22 @@ def variables_under(value: Any, seen: set[int], reach: int = 3) -> Iterator[Any]
     elif isinstance(value, Scheduled):
         parts = [value.variable]
     elif isinstance(value, Mapping) and library != "numpy":  # np.load reads lazily.
-        parts = value.values() if _is_worth_a_look(value.values()) else ()
+        parts = value.values() if _may_hold_state(value.values()) else ()
     elif isinstance(value, list | tuple):
-        parts = value if _is_worth_a_look(value) else ()
+        parts = value if _may_hold_state(value) else ()
     elif isinstance(value, keras.Layer):
         # Keras's order comes first, so that a change to its private attributes does not rename what a checkpoint holds.
         parts = [*value.variables, *value.metrics_variables, *internals.all_layers(value), *vars(value).values()]
     elif isinstance(value, _KNOWN_HOLDERS):
         parts = attributes(value).values()
-    elif reach and library not in _DATA_LIBRARIES:
+    elif depth and library not in _DATA_LIBRARIES:
         parts = attributes(value).values()
-        reach -= 1
+        depth -= 1
     for part in parts:
-        yield from variables_under(part, seen, reach)
+        yield from variables_under(part, seen, depth)
 
 
-def _is_worth_a_look(items: Collection[Any]) -> bool:
+def _may_hold_state(items: Collection[Any]) -> bool:
     """A long collection is taken for data, unless its first items hold state."""
     if len(items) <= _LONG:
         return True

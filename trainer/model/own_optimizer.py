@@ -25,12 +25,6 @@ def rest_of_schedule(schedule: Any, steps_before: Any) -> Any:
     return schedule
 
 
-def copy_state(own: keras.Optimizer, clone: keras.Optimizer) -> None:
-    """Slots go by weight, so one that was frozen or thawed since does not disturb the others."""
-    for source, target in compile_internals.matching_state(own, clone):
-        target.assign(source.numpy())
-
-
 def share_state(
     own: keras.Optimizer, members: Sequence[tuple[keras.Optimizer, keras.Optimizer]], weights: list[keras.Variable]
 ) -> None:

@@ -1,0 +1,31 @@
+"""The private names through which Keras's stock callbacks and `fit` talk to each other."""
+
+from typing import Any
+
+import keras
+
+
+def restored_epoch(model: keras.Model) -> int | None:
+    """Where `BackupAndRestore` has told `fit` to go on from. Reading it clears it."""
+    epoch, model._initial_epoch = model._initial_epoch, None
+    return epoch
+
+
+def direction(metric: keras.Metric) -> str | None:
+    """Which way is better, "up" or "down", if the metric says."""
+    return getattr(metric, "_direction", None)
+
+
+TENSORBOARD_PROFILER_STATE = ("_profiler_started", "_is_tracing")
+"""Attributes of the `TensorBoard` callback that describe this process, and so must not be restored."""
+
+
+def profiles(tensorboard: keras.callbacks.TensorBoard) -> bool:
+    """It keeps `profile_batch` under no public name."""
+    return tensorboard._should_trace
+
+
+def settle_monitor(callback: Any) -> None:
+    """Has a monitoring callback choose between min and max, which it otherwise does at its first epoch's end."""
+    if callback.monitor_op is None:
+        callback._set_monitor_op()
