@@ -56,7 +56,7 @@ def compile_loop(
     measure_every = [each.every for each in settings.callbacks if each.wants_layer_stats and each.every]
     planner = Planner(groups, built.scheduled, [distinct_turns.index(turn) for turn in turns], length, measure_every)
     layout = Layout(trace.sums)
-    records = Columns(Records(layout.width, len(groups), None, None, None))
+    records = Columns(Records(layout.width, len(groups), None, None, None, rules.meter.width if rules.meter else ()))
 
     accumulates = settings.accumulate > 1
     has_branches = len(updates) > 1 or (accumulates and any(len(layout.places[each.loss]) > 1 for each in groups))

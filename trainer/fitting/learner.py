@@ -18,6 +18,7 @@ from trainer.model.rates import Length
 from trainer.settings import DEFAULT_OPTIMIZER, Settings
 from trainer.setup import Setup
 from trainer.traced import first_trace
+from trainer.traced.columns import Records
 from trainer.traced.layer_stats import LayerMeter
 from trainer.traced.objective import Layout
 from trainer.traced.spikes import Spikes
@@ -37,7 +38,7 @@ class Learner:
             self.scaling = self._make_scaling()
             self.spikes = Spikes(settings.spike_factor, keys) if settings.spike_factor else None
             measures = any(callback.wants_layer_stats for callback in settings.callbacks)
-            self._meter = LayerMeter(self._built.models, len(settings.update or [None])) if measures else None
+            self._meter = LayerMeter(self._built.models) if measures else None
             self._use(self._compile())
 
     @property
@@ -70,7 +71,7 @@ class Learner:
     def variables(self) -> dict[str, Any]:
         """Everything that a step changes, by its name in a checkpoint."""
         found = self._loop.users_variables | self.optimizers.variables()
-        for part in (self.scaling, self.spikes, self._meter):
+        for part in (self.scaling, self.spikes):
             found |= part.variables() if part else {}
         return found
 
@@ -89,8 +90,15 @@ class Learner:
         return [name for name, weight in weights.items() if id(weight.value) not in ids]
 
     def layer_stats(self) -> dict[str, float]:
-        """Those of the last step, if a callback asked for them there."""
-        return self._meter.results() if self._meter else {}
+        return {}
+
+    def layer_points(self, records: Records, edges: np.ndarray, step: int) -> list[tuple[int, dict[str, float]]]:
+        """The steps after `step` that measured their layers, with the values. `edges` are their lines in `records`."""
+        if self._meter is None:
+            return []
+        closing = records.layers[edges[1:] - 1]
+        measured = np.flatnonzero(closing.any(1) & (records.bad[edges[1:] - 1] == 0))
+        return [(step + 1 + int(index), self._meter.values(closing[index])) for index in measured]
 
     def note_steps_in(self, directory: str) -> None:
         self._built.past.trained, self._built.past.run_dir = True, directory

@@ -40,6 +40,8 @@ class Records(NamedTuple):
     """Whether the batch closed a step that must be taken back and run again. The block ends there."""
     bad: Any
     """Whether the batch closed a bad step. The block ends there."""
+    layers: Any = ()
+    """What a `LayerMeter` measured, if the run has one."""
 
 
 _Fields = TypeVar("_Fields", Plan, Records)
@@ -49,11 +51,12 @@ class Columns(Generic[_Fields]):
     """Packs the fields side by side, so that they cross to or from the device as one tensor."""
 
     def __init__(self, widths: _Fields) -> None:
-        """A field's width is None where it is a single number."""
+        """A field's width is None where it is a single number, and () where the run has no such column."""
         self._make: Any = type(widths)._make
         self._places: list[int | slice] = []
         self.width = 0
         for width in widths:
+            width = 0 if width == () else width
             self._places.append(self.width if width is None else slice(self.width, self.width + width))
             self.width += 1 if width is None else width
 

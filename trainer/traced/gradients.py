@@ -62,7 +62,7 @@ class Gradients:
         self._accumulator = (
             Accumulator(groups, replicas, layout.width, layout.size, self._sliced) if accumulates else None
         )
-        self.accumulates, self.width = accumulates, layout.width
+        self.accumulates = accumulates
         self._is_split = accumulates or replicas.count > 1
         self.weighs_first = accumulates and self._has_several_terms(groups)
         """Whether a step's batches must go through `weigh` before they go through `of`."""

@@ -1,4 +1,7 @@
-"""Measures each layer's gradient and update inside the compiled step, for `callbacks.LayerStats`."""
+"""Measures each layer's gradient and update inside the compiled step, for `callbacks.LayerStats`.
+
+The numbers reach the host in the step's record, so no block has to end for them.
+"""
 
 import contextlib
 import math
@@ -6,6 +9,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from trainer.backend.variables import is_statistic, read, sum_dtype, zeros
@@ -13,18 +17,13 @@ from trainer.model import layer_names
 
 
 class LayerMeter:
-    def __init__(self, models: dict[str, keras.Model], turns: int) -> None:
-        """A measurement is reported for this many steps, as optimizers that take `turns` are measured one by one."""
-        self._layers = layer_names.weights_by_layer(models)
-        weights = [weight for each in self._layers.values() for weight in each]
-        self._places, self._turns = {id(weight): place for place, weight in enumerate(weights)}, turns
-        # For each weight, half the squared norms of its gradient, of its change and of its old value.
-        self._squares = zeros([len(weights), 3], sum_dtype())
-        self._steps_left = zeros([len(weights)], sum_dtype())
-
-    def variables(self) -> dict[str, tf.Variable]:
-        """Under their names in a checkpoint, as a run may stop between a step and its hooks."""
-        return {"layer_stats/squares": self._squares, "layer_stats/steps_left": self._steps_left}
+    def __init__(self, models: dict[str, keras.Model]) -> None:
+        layers = layer_names.weights_by_layer(models)
+        self._names = list(layers)
+        self._places = {id(weight): place for place, weights in enumerate(layers.values()) for weight in weights}
+        # For each layer: how many weights were measured, and their squared norms of gradient, change and old value.
+        self._sums = zeros([len(layers), 4], sum_dtype())
+        self.width = 4 * len(layers)
 
     @contextlib.contextmanager
     def measuring(self, weights: Sequence[Any], gradients: Sequence[Any]) -> Iterator[None]:
@@ -32,30 +31,27 @@ class LayerMeter:
         pairs = zip(weights, gradients, strict=True)
         measured = [(w, gradient, read(w)) for w, gradient in pairs if gradient is not None and not is_statistic(w)]
         yield
-        if not measured:
-            return
-        places = [[self._places[id(weight)]] for weight, _, _ in measured]
-        squares = [
-            [tf.nn.l2_loss(tf.cast(each, sum_dtype())) for each in (gradient, read(weight) - old, old)]
-            for weight, gradient, old in measured
-        ]
-        fresh = tf.constant(self._turns + 1, sum_dtype(), [len(places)])
-        self._squares.assign(tf.tensor_scatter_nd_update(read(self._squares), places, squares))
-        self._steps_left.assign(tf.tensor_scatter_nd_update(read(self._steps_left), places, fresh))
+        if measured:
+            places = [[self._places[id(weight)]] for weight, _, _ in measured]
+            sums = [[1, *map(_squared_norm, (gradient, read(w) - old, old))] for w, gradient, old in measured]
+            self._sums.assign(tf.tensor_scatter_nd_add(read(self._sums), places, sums))
 
-    def count_step(self, has_ended: tf.Tensor) -> None:
-        """Traced, after each batch."""
-        self._steps_left.assign(tf.nn.relu(read(self._steps_left) - tf.cast(has_ended, sum_dtype())))
+    def take(self) -> tf.Tensor:
+        """Traced, after each batch: the column for its record. It is all zeros if nothing was measured."""
+        sums = read(self._sums)
+        self._sums.assign(tf.zeros_like(sums))
+        return sums
 
-    def results(self) -> dict[str, float]:
+    def values(self, column: np.ndarray) -> dict[str, float]:
         """By tag. A layer that the step did not update has none, and one whose weights were all 0 has no ratio."""
-        squares, is_fresh = self._squares.numpy().astype(float), self._steps_left.numpy() > 0
         found = {}
-        for name, weights in self._layers.items():
-            places = [place for place in (self._places[id(weight)] for weight in weights) if is_fresh[place]]
-            if places:
-                gradient, change, size = squares[places].sum(0)
-                found[f"gradient_norm/{name}"] = math.sqrt(2 * gradient)
-                if size:
-                    found[f"update_ratio/{name}"] = math.sqrt(change / size)
+        for name, (count, gradient, change, size) in zip(self._names, column.reshape(-1, 4).tolist(), strict=True):
+            if count:
+                found[f"gradient_norm/{name}"] = math.sqrt(gradient)
+            if size:
+                found[f"update_ratio/{name}"] = math.sqrt(change / size)
         return found
+
+
+def _squared_norm(tensor: tf.Tensor) -> tf.Tensor:
+    return 2 * tf.nn.l2_loss(tf.cast(tensor, sum_dtype()))

@@ -87,8 +87,6 @@ class TrainingStep:
         if self.rules.spikes:
             for key, norm in step.norms.items():
                 self.rules.spikes.learn(key, norm, applied)
-        if self.rules.meter:
-            self.rules.meter.count_step(applied | bad)
         if self.gradients.weighs_first:
             self._is_weighed.assign(tf.cast(~(applied | bad), sum_dtype()))
         return Records(
@@ -97,6 +95,7 @@ class TrainingStep:
             rows=share.global_rows,
             again=overflowed,
             bad=bad,
+            layers=self.rules.meter.take() if self.rules.meter else (),
         )
 
     def _weigh(self, update: Rehearsed, share: Share, plan: Plan) -> Records:
@@ -112,7 +111,7 @@ class TrainingStep:
             else:
                 weigh()
         self._is_weighed.assign(plan.closes)
-        return Records(tf.zeros(self.gradients.width), tf.zeros(len(self.groups)), 0, again=plan.closes, bad=False)
+        return self.records.unpack(tf.zeros(self.records.width))._replace(again=plan.closes)
 
 
 @contextlib.contextmanager
