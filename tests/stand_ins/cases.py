@@ -11,7 +11,7 @@ import numpy as np
 import tensorflow as tf
 from helpers import Mean, Net, Rate, crash, regression, sgd, trainer, weights
 
-from callbacks import Lambda
+from callbacks import Lambda, LayerStats
 from trainer import Scheduled, Weighted, schedules
 
 
@@ -159,9 +159,8 @@ def sharded(target):
     options = {"optimizer": optimizer, "shard_optimizer": True, "batch_size": 4, "accumulate": 2, **target}
     trainer(max_epochs=1, **options).fit(TwoTerms(regression(16)))
     module, seen = TwoTerms(regression(16)), []
-    note = Lambda(every=4, on_step=lambda run: seen.extend(run.layer_stats.values()))
-    note.wants_layer_stats = True
-    history = trainer(max_epochs=2, callbacks=[note], **options).fit(module)
+    note = Lambda(on_log=lambda run, step, values: seen.extend(values[tag] for tag in values if "/dense" in tag))
+    history = trainer(max_epochs=2, callbacks=[LayerStats(every=4), note], **options).fit(module)
     assert len(seen) == 4
     return outcome(module, history, layer_stats=seen)
 

@@ -260,6 +260,10 @@ def test_an_update_may_branch_on_a_scheduled_value():
     assert module.w == 0 + 1 + 20
 
 
+def raw_noise():
+    return tf.raw_ops.RandomUniform(shape=tf.zeros([0], tf.int32), dtype=tf.float32)
+
+
 def in_a_branch(step):
     tf.cond(step.variables()[0] == 0, lambda: step.apply(step.gradients()), lambda: None)
 
@@ -274,7 +278,7 @@ def in_a_branch(step):
         (lambda step: step.apply(list(zip(step.gradients(), step.variables(), strict=True))), {}, "gradients alone"),
         (in_a_branch, {}, "inside a branch"),
         (sam, {"accumulate": 2}, "twice, but under accumulate"),
-        (lambda step: step.apply([step.gradients()[0] + tf.random.normal([])]), {"devices": 2}, "each replica"),
+        (lambda step: step.apply([step.gradients()[0] + raw_noise()]), {"devices": 2}, "each replica"),
         ("critic", {}, "names no optimizer"),
         (3, {}, "a function of the step"),
     ],
@@ -329,3 +333,16 @@ def test_the_average_of_a_thawed_weight_starts_from_that_weight():
         callbacks=[Lambda(on_step=thaw)],
     )
     assert weights(module).tolist() == [1.5, 8.5]
+
+
+def test_accumulated_batches_get_new_random_numbers_where_the_update_draws_too():
+    class Noisy(Rate):
+        def loss(self, batch, training):
+            noise = keras.random.normal([]) + 0 * batch
+            return {"loss": super().loss(batch, training), "noise": noise, "square": noise**2}
+
+    def update(step):
+        step.apply([gradient + keras.random.normal([]) for gradient in step.gradients()])
+
+    history = fit(Noisy(4), update=update, batch_size=1, accumulate=4).history
+    assert history["square"][0] - history["noise"][0] ** 2 > 0.01

@@ -67,7 +67,7 @@ class Accumulator:
 
     @contextlib.contextmanager
     def holding_back_changes(self, share: Share, plan: Plan) -> Iterator[None]:
-        """Around `loss`. A replica keeps its changes to metrics and statistics to itself, until `add` closes the step."""
+        """Around `loss`. A replica keeps its changes to metrics and statistics aside until `add` closes the step."""
         before = []
         for variable, change in self._changes:
             old = read(variable)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import tensorflow as tf
 
-from trainer.backend import graphs, internals
+from trainer.backend import graphs, internals, random_internals
 from trainer.backend.variables import Backup
 from trainer.model.optimizers import Group
 from trainer.traced.replicas import Replicas
@@ -56,7 +56,8 @@ def rehearse(
 
     def dry_run(update: Update) -> None:
         steps.append(DryStep(module, groups))
-        call(update, steps[-1])
+        with random_internals.stateless_ops():
+            call(update, steps[-1])
 
     def trace(update: Update) -> tf.Graph:
         def rehearsal() -> None:

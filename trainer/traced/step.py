@@ -7,7 +7,8 @@ from collections.abc import Callable, Iterator, Sequence
 import attrs
 import tensorflow as tf
 
-from trainer.backend.variables import Backup, read, sum_dtype, zeros
+from trainer.backend import random_internals
+from trainer.backend.variables import Backup, is_seed, raw, read, sum_dtype, zeros
 from trainer.model.built import Built
 from trainer.model.optimizers import Group
 from trainer.traced import embeddings, shortcuts
@@ -69,11 +70,12 @@ class TrainingStep:
         provisional = Backup(update.provisional)
 
         def compute(groups: Sequence[Group]) -> WholeBatch:
-            with _kept_in(provisional, update):
+            with self._keeping_changes(provisional, update):
                 return self.gradients.of(groups, share, plan, xla)
 
         step = Step(self.built.module, self.groups, compute, self.replicas, plan, self.rules)
-        self.built.call(update.update, step)
+        with random_internals.stateless_ops():
+            self.built.call(update.update, step)
         closes, applied = plan.closes > 0, step.takes_effect
         if update.provisional:
             self.replicas.switch(tf.cast(applied, tf.int32), [provisional.restore, tuple], has_collectives=False)
@@ -103,20 +105,21 @@ class TrainingStep:
         with Backup(update.provisional) as provisional:
 
             def weigh() -> None:
-                with _kept_in(provisional, update):
+                with self._keeping_changes(provisional, update):
                     self.gradients.weigh(share, plan)
 
             if update.is_the_users:  # It may set what `loss` reads.
-                self.built.call(update.update, DryStep(self.built.module, self.groups, weigh))
+                with random_internals.stateless_ops():
+                    self.built.call(update.update, DryStep(self.built.module, self.groups, weigh))
             else:
                 weigh()
         self._is_weighed.assign(plan.closes)
         return self.records.unpack(tf.zeros(self.records.width))._replace(again=plan.closes)
 
-
-@contextlib.contextmanager
-def _kept_in(provisional: Backup, update: Rehearsed) -> Iterator[None]:
-    """Around `loss`. Run eagerly, every variable is provisional, but what `loss` changes, as a metric, must stay."""
-    before = Backup(update.provisional if tf.executing_eagerly() else ())
-    yield
-    provisional.save(only=before.changed())
+    @contextlib.contextmanager
+    def _keeping_changes(self, provisional: Backup, update: Rehearsed) -> Iterator[None]:
+        """Around `loss`, whose changes must outlast a restore of the update's. Run eagerly, that has every variable."""
+        before = Backup(update.provisional if tf.executing_eagerly() else ())
+        yield
+        seeds = [raw(variable) for variable in self.replicas.written if is_seed(variable)]  # Both may draw from one.
+        provisional.save(only=[*before.changed(), *seeds])
