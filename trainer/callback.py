@@ -38,8 +38,6 @@ class Run:
     """A factor on the schedule, from the next step on."""
     min_rate: float = arguments.number(0.0, zero=True)
     """`rate_scale` takes no optimizer's rate below this. It is not saved, so set it in `on_start`."""
-    layer_stats: dict[str, float] = attrs.Factory(dict)
-    """For `on_step` of a callback that `wants_layer_stats`: each layer's gradient norm and update ratio."""
     stopped: bool = False
     already_finished: bool = False
     """Whether this `fit` found the run finished, so that it trains nothing and its settings are not the run's."""
@@ -137,7 +135,7 @@ class Callback:
     every: int | None = None
     """`on_step` follows exactly those steps that are multiples of this."""
     wants_layer_stats: bool = False
-    """Whether the steps that `on_step` follows measure each layer, into `run.layer_stats`."""
+    """Whether each `every`-th step logs its layers' gradient norms and update ratios. `on_log` gets them too."""
 
     def on_start(self, run: Run) -> None:
         """Before the first step of each `fit`, and after `set_state` in one that resumes."""

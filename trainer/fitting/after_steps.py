@@ -34,7 +34,7 @@ class AfterSteps:
         if progress.step_hooks_due:
             with stopwatch.measuring("hooks"), self._saver.redone_after_an_error("in a callback's on_step"):
                 progress.step_hooks_due = False
-                run.metrics, run.layer_stats = progress.tally.so_far(), self._parts.learner.layer_stats()
+                run.metrics = progress.tally.so_far()
                 self._hooks.call("on_step", self._hooks.due_after_step())
         row_is_due = progress.validate_every.ends_at(run.step, run.epoch, progress.epoch_ended) or progress.is_last_step
         if row_is_due or progress.epoch_ended:

@@ -23,8 +23,12 @@ class Hooks:
         self._started: list[Callback] = []
         self._agreed_scale = self._run.rate_scale
 
+    def following_steps(self) -> list[Callback]:
+        """Those for whose `on_step` a block must end."""
+        return [callback for callback in self._callbacks if _overrides(callback, "on_step")]
+
     def due_after_step(self) -> list[Callback]:
-        return [callback for callback in self._callbacks if callback.every and self._run.step % callback.every == 0]
+        return [each for each in self.following_steps() if each.every and self._run.step % each.every == 0]
 
     def call(self, hook: str, callbacks: Sequence[Callback] | None = None) -> None:
         callbacks = self._callbacks if callbacks is None else callbacks

@@ -128,7 +128,7 @@ class Loop:
 
     def _steps_until_due(self) -> int:
         settings, step, learner = self._settings, self._run.step, self._parts.learner
-        periods = [settings.steps_per_epoch, *(callback.every for callback in self._run.callbacks)]
+        periods = [settings.steps_per_epoch, *(callback.every for callback in self._hooks.following_steps())]
         periods += [self._progress.validate_every.steps, intervals.parse(settings.checkpoint_every).steps]
         if learner.trace.metrics or learner.scaling:  # A point must then read variables at its own step.
             periods.append(self._progress.log_every)
@@ -166,8 +166,9 @@ class Loop:
         run, progress, period = self._run, self._progress, self._progress.log_every
         inner_points = range(period - run.step % period, block.steps, period) if period else ()
         for start, stop in itertools.pairwise([0, *inner_points, block.steps]):
-            share = (stop - start) / block.steps
-            progress.tally.add(block.part(start, stop), seconds * share, block.input_seconds * share)
+            part, share = block.part(start, stop), (stop - start) / block.steps
+            progress.tally.add(part, seconds * share, block.input_seconds * share)
+            progress.points += self._parts.learner.layer_points(part.records, part.edges, run.step)
             run.step += stop - start
             if period and run.step % period == 0:
                 progress.add_training_point(progress.tally.results())
