@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import Ids, Mean, assert_same_run, crash, fit, trainer
-from streams import read
+from streams import drawn, read
 
 from trainer import TrainerWarning
 from trainer.backend import seeds
@@ -193,6 +193,11 @@ def test_a_split_of_one_shuffle_stays_the_users(opened, frozen):
     assert ["seed=" in caveat for caveat in train.caveats()] == [True] * (frozen != "a cache")
 
 
+def test_workers_shard_one_order_of_an_unseeded_shuffle(opened):
+    shards = [opened(lambda i=i: unseeded(lambda: ids(20).shuffle(20)).shard(2, i).batch(10), seed=i) for i in (0, 1)]
+    assert sorted(values(read(shards[0], 1) + read(shards[1], 1))) == list(range(20))
+
+
 def test_an_empty_dataset_that_is_shuffled_and_repeated_is_refused():
     with pytest.raises(ValueError, match="is empty"):
         fit(Ids(ids().filter(lambda _: False).shuffle(2).repeat().batch(1)), max_steps=1)
@@ -284,6 +289,7 @@ MISTAKES = {
     "NumPy": (lambda: ids().map(lambda x: x + np.random.normal()).batch(1), None, "every element gets the same"),
     "a coin": (lambda: ids().map(lambda x: -x if random.random() < 0.5 else x).batch(1), None, "when it is traced"),
     "a foreign stage": (lambda: Foreign(ids().map(uniform)).batch(1), None, "a stage that the Trainer cannot seed"),
+    "generators": (lambda: ids().interleave(lambda _: drawn(), 2, 1, 2).batch(1), None, "side by side"),
     "a sampler": (lambda: ids().map(sampled).batch(1), None, r"cannot seed them \(UniformCandidateSampler"),
 }
 

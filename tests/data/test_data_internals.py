@@ -11,7 +11,7 @@ from trainer.data.tf_data import iterators, probe
 def test_a_name_that_has_moved_stops_the_run(monkeypatch):
     monkeypatch.setattr(data_internals, "_WRAPPED", ())
     probe.check.cache_clear()
-    with pytest.raises(RuntimeError, match="has changed how .* keeps the inputs of a stage"):
+    with pytest.raises(RuntimeError, match=r"has changed how .* keeps the inputs of a stage"):
         fit(Ids(tf.data.Dataset.range(1).batch(1)))
 
 

@@ -74,6 +74,22 @@ def test_a_mix_resumes_without_reading_what_is_past():
     assert min(reads, default=reached) > reached - 30 > 100
 
 
+@pytest.mark.parametrize("batches_first", [False, True])
+def test_a_cache_that_is_repeated_resumes_within_one_round(opened, batches_first):
+    reads = tf.Variable(0, dtype=tf.int64)
+
+    def data():
+        rows = Dataset.range(7).cache().map(lambda x: x + 0 * reads.assign_add(1)).shuffle(7)
+        return rows.batch(2).repeat(20) if batches_first else rows.repeat(20).batch(2)
+
+    read(stream := opened(data), 65)
+    state, expected = stream.get_state(), read(stream, 20)
+    reads.assign(0)
+    (resumed := opened(data)).set_state(state)
+    assert reads.numpy() <= 14
+    assert read(resumed, 20) == expected
+
+
 def noisy(rows):
     return rows.map(lambda x: tf.cast(x, tf.float32) + tf.random.uniform([]), 2)
 
@@ -82,6 +98,7 @@ BATCHED = {
     "one pass": lambda size: noisy(Dataset.range(99).shuffle(99)).batch(size),
     "repeated": lambda size: noisy(Dataset.range(9).shuffle(9).repeat()).batch(size).prefetch(3),
     "a static size": lambda size: Dataset.range(9).shuffle(9).repeat().batch(size, True).map(lambda x: -x),
+    "a cache, repeated": lambda size: noisy(Dataset.range(9).cache().shuffle(9).repeat()).batch(size).prefetch(3),
     "a mix": lambda size: mix((1, 1), size),
 }
 

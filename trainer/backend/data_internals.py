@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import functools
 import inspect
 import re
 from collections.abc import Callable, Iterator
@@ -14,7 +15,7 @@ import tensorflow as tf
 from tensorflow.core.framework import tensor_pb2
 from tensorflow.python.data.ops import structured_function
 from tensorflow.python.data.util import nest, structure
-from tensorflow.python.eager import context
+from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry, random_seed
 from tensorflow.python.ops import script_ops
 
@@ -133,6 +134,21 @@ def python_function(token: str) -> Callable:
     """The user's function behind a `numpy_function` or a `py_function`."""
     registered = script_ops._py_funcs.get(token)
     return registered._func if isinstance(registered, script_ops.EagerFunc) else registered
+
+
+def next_of(handle: tf.Tensor, specs: list[tf.TensorSpec]) -> Callable[[], list[tf.Tensor]]:
+    """`IteratorGetNext` with its attributes converted once. The public op does that anew for each batch."""
+    types = [spec.dtype.as_datatype_enum for spec in specs]
+    shapes = [None if spec.shape.rank is None else spec.shape.as_list() for spec in specs]
+    attributes = ("output_types", types, "output_shapes", shapes)
+    return functools.partial(
+        execute.quick_execute, b"IteratorGetNext", len(specs), [handle], attributes, context.context()
+    )
+
+
+def shape_of(leaf: Any) -> tuple[int | None, ...]:
+    """Of a dense, sparse or ragged tensor. Making a `TensorShape` for each batch slows a small model."""
+    return leaf._shape_tuple() if isinstance(leaf, tf.Tensor) else tuple(leaf.shape)
 
 
 def state_parts(iterator_state: tf.Tensor) -> Iterator[Any]:

@@ -79,7 +79,7 @@ class SplitRng:
 
     def __init__(self) -> None:
         self.patience = _PATIENCE
-        """The seconds with no sign of life after which the split's code is no longer waited for."""
+        """The seconds with no heartbeat after which the split's code is no longer waited for."""
         self._alive_at = time.monotonic()
         self._state: _State | None = None
         self._displaced: _State | None = None
@@ -92,18 +92,18 @@ class SplitRng:
         with _changed:
             self._users += 1
         try:
-            self.renew()
+            self.activate()
             yield
         finally:
             with _changed:
                 self._users -= 1
                 if self._users == 0:
-                    self.take_away()
+                    self.deactivate()
 
-    def renew(self) -> None:
+    def activate(self) -> None:
         """Swaps the state in, also if it was taken away from code that seemed stuck."""
         global _active
-        self.show_life()
+        self.heartbeat()
         if _active is self or not self._users:
             return
         with _changed:
@@ -114,9 +114,9 @@ class SplitRng:
                 self._displaced = _get_state()
                 _set_state(self._state or self._displaced)
                 _active = self
-                self.show_life()
+                self.heartbeat()
 
-    def take_away(self) -> None:
+    def deactivate(self) -> None:
         global _active
         with _changed:
             if _active is self and self._displaced:
@@ -125,7 +125,7 @@ class SplitRng:
                 _active = None
                 _changed.notify_all()
 
-    def show_life(self) -> None:
+    def heartbeat(self) -> None:
         self._alive_at = time.monotonic()
 
     @property
@@ -133,13 +133,15 @@ class SplitRng:
         return time.monotonic() - self._alive_at > self.patience
 
     @property
-    def is_in_place(self) -> bool:
+    def is_active(self) -> bool:
         return _active is self
+
+    renew, take_away, show_life, is_in_place = activate, deactivate, heartbeat, is_active
 
 
 def _is_taken() -> bool:
     if _active is not None and _active.seems_stuck:
-        _active.take_away()
+        _active.deactivate()
     return _active is not None
 
 

@@ -1,4 +1,4 @@
-"""Seeding goes through the process's global random numbers, so two fits at once change each other's."""
+"""Warns of seeded fits in threads. Hooks and layers that build late draw from global RNGs, which threads share."""
 
 import contextlib
 import threading

@@ -17,31 +17,37 @@ from trainer.backend import data_internals, graphs
 from trainer.data.tf_data import stages, twins
 from trainer.data.tf_data.plan import Changes, Plan
 from trainer.data.tf_data.python_code import PythonCode
-from trainer.data.tf_data.stateless import Rewriter
+from trainer.data.tf_data.stateless import Keyed, Rewriter
 
 Dataset: TypeAlias = tf.data.Dataset
 _plain = tf.autograph.experimental.do_not_convert
 from_variant, to_variant = tf.data.experimental.from_variant, tf.data.experimental.to_variant
+_NUMBER = tf.TensorSpec([], tf.int64)
 _NO_END = 2**60
 _ENDLESS_STRIDE = 2**20
 _PASSES_ON_TRUST = 64
 
 
 class Copy:
-    def __init__(self, dataset: Dataset, changes: Changes, python: PythonCode, finish: Callable) -> None:
-        """`finish` adds the Trainer's own stages to a dataset."""
+    def __init__(self, dataset: Dataset, changes: Changes, python: PythonCode) -> None:
         self._plan, self._seed = Plan(dataset, changes), changes.seed
         self._rewriter = Rewriter(python)
         self._options = dataset.options()
         self._unseeded = list(filter(stages.is_unseeded, self._plan.uses))
         self._met: collections.Counter[Any] = collections.Counter()
         self._caches: dict[Any, Dataset] = {}
+        self._dataset, self._varies = dataset, self._plan.varies(dataset)
         self._make: Callable[[tf.Tensor], Dataset] | None = None
-        if self._plan.copies(dataset):
-            make = tf.function(lambda number: finish(self._copy(dataset, number, False)), autograph=False)
-            self._make = make.get_concrete_function(tf.TensorSpec([], tf.int64))
+        self._same: Dataset | None = None  # For all passes, or for all that come in turn from the first.
+        self._next_in_turn = 0
+        if not self._plan.copies(dataset):
+            self._same = dataset
+        elif not self._varies:
+            self._same = self._traced(lambda: tf.constant(0, tf.int64))().with_options(self._options)
+        elif self._plan.has_one_shuffle_a_pass(dataset):
+            self._same = self._traced(lambda: None)().with_options(self._options)
         else:
-            self._same = finish(dataset)
+            self._make = self._traced(lambda number: number, _NUMBER)
 
         own = [part for part in self._plan.left_alone(dataset) if not stages.cache_file(part)]
         self.users_shuffles = [
@@ -53,19 +59,29 @@ class Copy:
         self.unseeded_ops = sorted(self._rewriter.unseeded | left)
 
     def of_pass(self, number: int) -> Dataset:
-        if self._make is None:
+        """Make one iterator of it. TensorFlow takes some milliseconds to optimize a new dataset, so few are made."""
+        if self._same is not None and (number == self._next_in_turn or not self._varies):
+            self._next_in_turn += 1
             return self._same
+        self._make = self._make or self._traced(lambda number: number, _NUMBER)
         return self._make(tf.constant(number, tf.int64)).with_options(self._options)
 
-    def _copy(self, stage: Any, number: tf.Tensor, is_repeated: bool) -> Dataset:
+    def _traced(self, number: Callable, *specs: tf.TensorSpec, dataset: Any = None) -> Callable[..., Dataset]:
+        """A function that makes the copy. The stages' own functions are rewritten and traced only once, here."""
+        dataset = self._dataset if dataset is None else dataset
+        make = tf.function(lambda *given: self._copy(dataset, number(*given), False), autograph=False)
+        return make.get_concrete_function(*specs)
+
+    def _copy(self, stage: Any, number: tf.Tensor, is_nested: bool) -> Dataset:
+        """With None for the pass's `number`, the shuffle counts its passes itself, from the first."""
         if not self._plan.copies(stage):
             return stage
-        copy = self._remade(stage, number, is_repeated)
+        copy = self._remade(stage, number, is_nested)
         if stage is self._plan.changes.lone_source:
             copy = Dataset.choose_from_datasets([copy], Dataset.from_tensors(np.int64(0)).repeat())
         return from_variant(to_variant(copy), stage.element_spec)
 
-    def _remade(self, stage: Any, number: tf.Tensor, is_repeated: bool) -> Dataset:
+    def _remade(self, stage: Any, number: tf.Tensor, is_nested: bool) -> Dataset:
         if self._plan.reorders(stage):
             tensors = [tf.gather(tensor, self._plan.changes.order) for tensor in data_internals.stage_tensors(stage)]
             shapes = data_internals.flat_structure(stage.element_spec)["output_shapes"]
@@ -74,9 +90,10 @@ class Copy:
             )
         if stages.is_a(stage, "Cache"):
             return self._cache(stage) if any(map(self._plan.copies, stages.inputs(stage))) else stage
-        if stages.is_a(stage, "_Repeat") and self._plan.varies(stage) and stages.cardinality(stage) != 0:
+        is_numbered = stages.is_a(stage, "_Repeat") and (self._plan.varies(stage) or stage in self._plan.changes.given)
+        if is_numbered and stages.cardinality(stage) != 0:
             return self._repeat(stage, number)
-        sources = [self._copy(source, number, is_repeated) for source in stages.inputs(stage)]
+        sources = [self._copy(source, number, is_nested) for source in stages.inputs(stage)]
         if stages.only_hands_on(stage):
             return sources[0]
         if stages.has_seeds(stage):
@@ -84,50 +101,58 @@ class Copy:
         arguments = data_internals.stage_arguments(stage)
         if not (arguments and sources):
             return stage
-        return self._with_inputs(stage, arguments, sources, number, is_repeated)
+        return self._with_inputs(stage, arguments, sources, number, is_nested)
 
     def _cache(self, stage: Any) -> Dataset:
         (source,) = stages.inputs(stage)
         if stage not in self._caches:
             with tf.init_scope():
-                make = tf.function(lambda: self._copy(source, tf.constant(0, tf.int64), False), autograph=False)
-                self._caches[stage] = make.get_concrete_function()().cache()
+                self._caches[stage] = self._traced(lambda: tf.constant(0, tf.int64), dataset=source)().cache()
         return self._caches[stage]
 
     def _repeat(self, stage: Any, number: tf.Tensor) -> Dataset:
         (source,), count = stages.inputs(stage), int(stages.setting(stage, "count"))
         first = number * (count if count >= 0 else _ENDLESS_STRIDE)
-        numbers = Dataset.range(first, first + (count if count >= 0 else _NO_END))
+        done, skipped = divmod(self._plan.changes.given.get(stage, 0), max(stages.cardinality(source), 1))
+        numbers = Dataset.range(first + done, first + (count if count >= 0 else _NO_END))
         if count < 0 and stages.cardinality(source) == tf.data.UNKNOWN_CARDINALITY:
             # `repeat` ends if its input is empty, where this would spin for ever.
             if_any = source.take(1).map(_plain(lambda *_: 0)).batch(2)
             later = if_any.flat_map(_plain(lambda _: Dataset.range(first + _PASSES_ON_TRUST, first + _NO_END)))
             numbers = numbers.take(_PASSES_ON_TRUST).concatenate(later)
-        return numbers.flat_map(_plain(lambda inner: self._copy(source, inner, True)))
+        repeated = numbers.flat_map(_plain(lambda inner: self._copy(source, inner, True)))
+        return repeated.skip(skipped) if skipped else repeated
 
     def _seeded(self, stage: Any, sources: list[Dataset], number: tf.Tensor) -> Dataset:
         seeds: Any = [int(stages.setting(stage, name)) for name in ("seed", "seed2")]
         if self._plan.reseeds(stage):
-            own = (self._seed, self._unseeded.index(stage) + 1) if stages.is_unseeded(stage) else seeds
+            seed = 1 if self._plan.feeds_a_shard(stage) else self._seed  # Each worker has a seed of its own.
+            own = (seed, self._unseeded.index(stage) + 1) if stages.is_unseeded(stage) else seeds
             seeds = self._plan.changes.shuffle_seeds.get(stage, own)
-        if stages.reshuffles(stage):  # Each use of one stage, as in a zip, begins a pass of its own.
+        if stages.reshuffles(stage) and number is not None:  # Each use of a stage, as in a zip, begins a pass.
             seeds = twins.seeds_of_pass(seeds[0], seeds[1], number * self._plan.uses[stage] + self._met[stage])
             self._met[stage] += 1
         options = {"seed": seeds[0], "seed2": seeds[1], **data_internals.flat_structure(stage.element_spec)}
         if not sources:
             return from_variant(tf.raw_ops.RandomDataset(**options), stage.element_spec)
-        options |= {"buffer_size": stages.setting(stage, "buffer_size"), "reshuffle_each_iteration": False}
-        return from_variant(
-            tf.raw_ops.ShuffleDataset(input_dataset=to_variant(sources[0]), **options), stage.element_spec
+        variant = tf.raw_ops.ShuffleDatasetV3(
+            input_dataset=to_variant(sources[0]),
+            buffer_size=stages.setting(stage, "buffer_size"),
+            seed_generator=tf.raw_ops.DummySeedGenerator(),
+            reshuffle_each_iteration=stages.reshuffles(stage) and number is None,
+            **options,
         )
+        return from_variant(variant, stage.element_spec)
 
     def _with_inputs(
-        self, stage: Any, arguments: dict[str, Any], sources: list[Dataset], number: tf.Tensor, is_repeated: bool
+        self, stage: Any, arguments: dict[str, Any], sources: list[Dataset], number: tf.Tensor, is_nested: bool
     ) -> Dataset:
         is_keyed, functions = self._plan.keys(stage), data_internals.stage_functions(stage)
         if is_keyed:
-            first = twins.first_key(tf.constant(self._seed, tf.int64), number)
+            first = twins.first_key(tf.constant(self._seed, tf.int64), number) + self._plan.changes.given.get(stage, 0)
             sources = [Dataset.zip(sources[0], Dataset.range(first, first + _NO_END))]
+        if stages.is_a(stage, "_MapDataset", "_ParallelMapDataset"):
+            return self._map(stage, sources[0], arguments, is_nested)
         upcoming = iter(sources)
 
         def swapped(value: Any) -> Any:
@@ -143,17 +168,37 @@ class Copy:
         }
         if stage in self._plan.resized:
             arguments["batch_size"] = self._plan.changes.batch_size
-        if is_repeated and self._would_be_parallel(stage):  # TensorFlow does this itself, but not in a flat_map.
-            return sources[0].map(arguments["map_func"], tf.data.AUTOTUNE, deterministic=True)
         copy = type(stage)(**arguments)
         if is_keyed and stages.is_a(stage, "Filter", "TakeWhile"):
             return copy.map(_plain(lambda element, key: element))
         return copy
 
-    def _function(self, stage: Any, function: Any, is_keyed: bool) -> Callable:
-        name = function.function.name.decode()
+    def _map(self, stage: Any, source: Dataset, arguments: dict[str, Any], is_nested: bool) -> Dataset:
+        """The raw ops take the function as it is, where `Dataset.map` would trace another around it."""
+        traced = arguments["map_func"].function
+        options = {name: arguments[name] for name in ("use_inter_op_parallelism", "preserve_cardinality")}
+        options |= {"input_dataset": to_variant(source), "other_arguments": traced.captured_inputs}
+        options |= {"f": self._rewritten(stage, traced, "element"), **data_internals.flat_structure(stage.element_spec)}
+        if "num_parallel_calls" in arguments:
+            options |= {name: arguments[name] for name in ("num_parallel_calls", "use_unbounded_threadpool")}
+            variant = tf.raw_ops.ParallelMapDatasetV2(deterministic=stages.setting(stage, "deterministic"), **options)
+        elif is_nested and self._would_be_parallel(traced, arguments):
+            variant = tf.raw_ops.ParallelMapDatasetV2(
+                num_parallel_calls=tf.data.AUTOTUNE, deterministic="true", **options
+            )
+        else:
+            variant = tf.raw_ops.MapDataset(force_synchronous=arguments["force_synchronous"], **options)
+        return from_variant(variant, stage.element_spec)
+
+    def _rewritten(self, stage: Any, traced: Any, keyed: Keyed) -> str:
         if stages.runs_python(stage) or (stages.draws(stage) and self._seed is not None):
-            name = self._rewriter.rewritten(function.function, is_keyed, stages.has_threads(stage))
+            return self._rewriter.rewritten(
+                traced, keyed if self._plan.keys(stage) else None, stages.has_threads(stage)
+            )
+        return traced.name.decode()
+
+    def _function(self, stage: Any, function: Any, is_keyed: bool) -> Callable:
+        name = self._rewritten(stage, function.function, "call")
 
         def call(*arguments: Any) -> Any:
             if not is_keyed:
@@ -168,10 +213,7 @@ class Copy:
 
         return _plain(call)
 
-    def _would_be_parallel(self, stage: Any) -> bool:
-        if not stages.is_a(stage, "_MapDataset") or stages.setting(stage, "force_synchronous"):
-            return False
+    def _would_be_parallel(self, traced: Any, arguments: dict[str, Any]) -> bool:
+        """TensorFlow makes such a map parallel by itself, but not inside a flat_map."""
         switches = self._options.experimental_optimization.map_parallelization, self._options.autotune.enabled
-        return False not in switches and not data_internals.is_stateful(
-            data_internals.stage_functions(stage)[0].function
-        )
+        return not (False in switches or arguments["force_synchronous"] or data_internals.is_stateful(traced))

@@ -7,7 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
-from trainer.backend import internals
+from trainer.backend import data_internals, internals
 from trainer.data.tf_data import stages
 from trainer.data.tf_data.survey import Survey
 
@@ -67,11 +67,10 @@ def leaves(iterator: Any) -> Iterator[list[Any]]:
         while (element := next_or_none(iterator)) is not None:
             yield tf.nest.flatten(element)
         return
-    types = [spec.dtype for spec in specs]
-    shapes = [spec.shape for spec in specs]
+    get_next = data_internals.next_of(resource, specs)
     with contextlib.suppress(tf.errors.OutOfRangeError):
         while True:
-            yield tf.raw_ops.IteratorGetNext(iterator=resource, output_types=types, output_shapes=shapes)
+            yield get_next()
 
 
 def save(iterator: Any) -> tf.Tensor:

@@ -1,7 +1,6 @@
 """Mistakes in a pipeline that TensorFlow would pass over, or report in other words."""
 
 import itertools
-import warnings
 from collections.abc import Iterator
 from typing import Any
 
@@ -99,7 +98,7 @@ def _draws_when_traced(stage: Any) -> str | None:
 def _retraces(function: Any) -> Iterator[tuple[list[Any], bool]]:
     """The ops and constants of each, and whether it drew. An op's own seed is left out: drawing that is harmless."""
     for number in range(_RETRACES):
-        with seeds.borrowed(number), seeds.lock, warnings.catch_warnings(action="ignore"):
+        with seeds.borrowed(number), seeds.lock:
             undrawn = seeds.position()
             try:
                 graph = data_internals.traced_again(function).as_graph_def()

@@ -61,6 +61,7 @@ class Pipeline(Source):
         self._copy_error: Exception | None = None
         self._state = self._own_state()
         self._has_begun = False
+        self._finished: tuple[Any, Any] = None, None
         cache_files.fill_split_caches(dataset)
 
     @property
@@ -68,12 +69,12 @@ class Pipeline(Source):
         if self._copy is None:
             dataset = self.survey.dataset if self.is_prefetched else stages.without_last_prefetch(self.survey.dataset)
             try:
-                self._copy = Copy(dataset, self.changes, self.python, self._finish)
+                self._copy = Copy(dataset, self.changes, self.python)
             except Exception as error:  # As from another library's stage. The pipeline itself still works.
-                if self.changes.batch_size or self.changes.lone_source is not None:
+                if self.changes.batch_size or self.changes.given or self.changes.lone_source is not None:
                     raise ValueError(error) from error
                 self._copy_error, self.changes = error, Changes(seed=None, copies_nothing=True)
-                self._copy = Copy(dataset, self.changes, self.python, self._finish)
+                self._copy = Copy(dataset, self.changes, self.python)
                 self._state = self._own_state()
             self.noisy = bool(self.survey.variables or self._copy.unseeded_ops)
         return self._copy
@@ -81,6 +82,7 @@ class Pipeline(Source):
     def change(self, **changes: Any) -> None:
         """Has the copy made again, with other `Changes`."""
         self.changes, self._copy = attrs.evolve(self.changes, **changes), None
+        self._finished = None, None
 
     def dataset_of(self, passes: int) -> tf.data.Dataset:
         """For reading now: the split's RNGs are seeded for that pass."""
@@ -92,11 +94,13 @@ class Pipeline(Source):
             self.reseed(passes if self.survey.generators or self.changes.seed is None else 0)
         self._orders.used = max(self._orders.used, self._first_pass + passes + 1)
         dataset = self.copy.of_pass(self._first_pass + passes)
-        if self.is_prefetched:
-            return iterators.prefetched(dataset, self.survey)
-        return iterators.on_demand(dataset, self.survey)
+        if self._finished[0] is not dataset:  # TensorFlow optimizes each new dataset anew.
+            self._finished = dataset, self._finish(dataset)
+        return self._finished[1]
 
     def read(self, start: Place) -> Generator[list[Any], None, None]:
+        if self.changes.given and not start.position:
+            self.change(given={})
         return self.with_own_errors(iterators.one_pass(self.dataset_of(start.passes)))
 
     def with_own_errors(self, batches: Generator) -> Generator[list[Any], None, None]:
@@ -113,16 +117,33 @@ class Pipeline(Source):
     def set_state(self, place: Place, state: Any) -> Place | None:
         if self.training:
             self.take_seeds(state or {})
+        if start := self._jump_in_repeat(place, (state or {}).get("batch_size")):
+            return start
         users_shuffles = self.copy.users_shuffles
         if self.survey.repeats and (users_shuffles or self.survey.generators):  # Its count of passes is unknown.
             return Place(0, 0, 0)
-        for skipped in range(self._has_begun, place.passes):
+        for skipped in range(int(self._has_begun), place.passes):
             for stage in users_shuffles:
                 iter(stage)  # A shuffle draws its pass's seeds here.
             for stage in self.survey.generators:  # It may keep count of its passes, or have an RNG of its own.
                 self.reseed(skipped)
                 iterators.next_or_none(iter(stage))
         return Place(place.passes, 0, 0) if place.passes or not self._has_begun else None
+
+    def _jump_in_repeat(self, place: Place, old_size: int | None) -> Place | None:
+        """By arithmetic, so that no more than one round of the `repeat` is read."""
+        survey, size = self.survey, self.batch_size
+        if not (place.position and size and old_size) or survey.saves_its_iterator or self.changes.seed is None:
+            return None
+        position = place.position if size == old_size else math.ceil(place.examples / size)
+        given = stages.given_since_repeat(survey.dataset, position, place.examples)
+        counts_examples = not given.keys().isdisjoint(stages.last_batches(survey.dataset))
+        if not given or not (counts_examples or size == old_size) or survey.generators or survey.hides_datasets:
+            return None
+        if self.copy.users_shuffles:
+            return None
+        self.change(given=given)
+        return place._replace(position=position)
 
     def take_seeds(self, state: dict[str, Any]) -> None:
         """A dataset that was made before any seed was set may have other ones in each process.
@@ -190,6 +211,8 @@ class Pipeline(Source):
             )
         elif copy is not None and copy.has_unseeded_shuffle and self.training:
             yield "has a shuffle whose order the Trainer must keep, and which has no seed. Give it seed="
+        if self.python.draws_in_no_order:
+            yield "has generators that draw from np.random or random side by side. Give each a seeded RNG of its own"
         if self.survey.is_unordered and self.training:
             yield "lets its order vary. Drop deterministic=False"
 
@@ -201,7 +224,7 @@ class Pipeline(Source):
 
     def _own_state(self) -> dict[str, Any]:
         seeded = {"seed": self.changes.seed, "first_pass": self._first_pass, "shuffle_seeds": self._shuffle_seeds()}
-        return seeded | {"files": self._files.state}
+        return seeded | {"files": self._files.state, "batch_size": self.batch_size}
 
     @functools.cached_property
     def _checksum(self) -> int | None:
@@ -230,8 +253,8 @@ class Pipeline(Source):
             dataset = dataset.map(tf.autograph.experimental.do_not_convert(cast_all))
         if self.changes.batch_size:
             variant = tf.data.experimental.to_variant(dataset)
-            return tf.data.experimental.from_variant(variant, tf.nest.map_structure(with_rows, self.spec))
-        return dataset
+            dataset = tf.data.experimental.from_variant(variant, tf.nest.map_structure(with_rows, self.spec))
+        return (iterators.prefetched if self.is_prefetched else iterators.on_demand)(dataset, self.survey)
 
 
 def _as_floatx(spec: Any) -> Any:

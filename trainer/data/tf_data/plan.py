@@ -25,6 +25,8 @@ class Changes:
     batch_size: int | None = None
     lone_source: Any = None
     """A stage to be made the only source of a mix."""
+    given: dict[Any, int] = attrs.Factory(dict)
+    """For a pass that begins midway: how many elements a `repeat`, and each stage after it, has already given."""
     copies_nothing: bool = False
 
 
@@ -58,13 +60,25 @@ class Plan:
         each_pass = [stage for stage in stages.walk(dataset, "Cache") if self.copies(stage)]
         return any(self.keys(stage) or stages.reshuffles(stage) for stage in each_pass)
 
+    def has_one_shuffle_a_pass(self, dataset: Any) -> bool:
+        """Whether all that varies is a shuffle that each pass begins exactly once."""
+        each_pass = list(stages.walk(dataset, "Cache"))
+        changing = [stage for stage in each_pass if stages.reshuffles(stage) or self.keys(stage)]
+        is_straight = not any(
+            stages.is_a(stage, "Repeat", "Concatenate") or stages.is_mix(stage) for stage in each_pass
+        )
+        return is_straight and len(changing) == 1 and stages.is_a(changing[0], "Shuffle")
+
+    def feeds_a_shard(self, stage: Any) -> bool:
+        return any(stage in stages.walk(cut) for cut in self.uses if stages.is_a(cut, "Shard"))
+
     def reseeds(self, stage: Any) -> bool:
         if self.changes.seed is None or not stages.has_seeds(stage) or stage in self._kept:
             return False
         return stages.reshuffles(stage) or self._has_new_seeds(stage)
 
     def keys(self, stage: Any) -> bool:
-        is_random = stages.draws(stage) or stages.runs_python(stage)
+        is_random = stages.draws(stage) or (stages.runs_python(stage) and not stages.is_generator(stage))
         return self.changes.seed is not None and is_random and len(stages.traces(stage)) == 1
 
     def reorders(self, stage: Any) -> bool:
@@ -75,7 +89,8 @@ class Plan:
         return stages.is_unseeded(stage) or stage in self.changes.shuffle_seeds
 
     def _copies(self, stage: Any) -> bool:
-        if self.reseeds(stage) or self.reorders(stage) or stage is self.changes.lone_source:
+        is_named = stage is self.changes.lone_source or stage in self.changes.given
+        if is_named or self.reseeds(stage) or self.reorders(stage):
             return True
         if stages.is_a(stage, "Cache"):
             return self._copies_cache(stage)

@@ -29,6 +29,8 @@ class PythonCode:
         self.calls_to_repeat = 0
         """So many of the next calls are made twice, to learn whether the code `has_own_state`."""
         self.has_own_state = False
+        self.draws_in_no_order = False
+        """Whether generators that run side by side have drawn from the global RNGs."""
         self._rng = rng
         self._errors: collections.deque[BaseException] = collections.deque(maxlen=16)
         self._has_generator = self._has_seeded_calls = False
@@ -57,6 +59,7 @@ class PythonCode:
                 result = self._call(function, arguments)
                 if trials_left and seeds.position() != undrawn:
                     draws, self._rng.patience = True, _PATIENCE_WITH_DRAWS
+                    self.draws_in_no_order |= is_parallel and not numbers
                 trials_left = max(trials_left - 1, 0)
                 return result
 
@@ -114,7 +117,7 @@ class PythonCode:
             yield
 
     def _call(self, function: Callable, arguments: tuple[Any, ...]) -> Any:
-        self._rng.show_life()
+        self._rng.heartbeat()
         try:
             if self.calls_to_repeat > 0:
                 self.calls_to_repeat -= 1

@@ -71,6 +71,20 @@ def batch_size(dataset: Any) -> int | None:
     return next((int(setting(stage, "batch_size")) for stage in last_batches(dataset)), None)
 
 
+def given_since_repeat(dataset: Any, batches: int, examples: int) -> dict[Any, int]:
+    """How many elements its last `repeat` and each later stage have given by then. Empty if only reading tells."""
+    given, count = {}, batches
+    for stage in walk(dataset):
+        given[stage] = count
+        if is_a(stage, "_Repeat"):
+            return given if cardinality(*inputs(stage)) > 0 else {}
+        if is_a(stage, "_BatchDataset", "_PaddedBatch", "_ParallelBatch") and stage in last_batches(dataset):
+            count = examples
+        elif not (is_a(stage, "_MapDataset", "_ParallelMap", "_Prefetch") or only_hands_on(stage)):
+            break
+    return {}
+
+
 def has_seeds(stage: Any) -> bool:
     """A shuffle, or `Dataset.random`."""
     return setting(stage, "seed2") is not None and not is_a(stage, "AndRepeat")

@@ -17,7 +17,7 @@ import tensorflow as tf
 from trainer.backend import data_internals, graphs
 from trainer.data.tf_data import stages
 from trainer.data.tf_data.python_code import PythonCode
-from trainer.data.tf_data.twins import SHUFFLE_FLAGS, TWINS, keyed_elements, loop_key, shuffle_seed
+from trainer.data.tf_data.twins import SHUFFLE_FLAGS, TWINS, Seed, keyed_elements, loop_key, shuffle_seed
 
 _KEY = "element_key"
 _CALLS = frozenset({"PartitionedCall", "StatefulPartitionedCall", "If", "StatelessIf", "Case", "StatelessCase"})
@@ -43,15 +43,15 @@ class Rewriter:
         self._is_parallel = False
         self._helpers: list[Any] = []
 
-    def rewritten(self, function: Any, keyed: bool, is_parallel: bool) -> str:
-        """The name of a function like this concrete one, which takes the key after the captures if it is `keyed`."""
+    def rewritten(self, function: Any, keyed: Keyed, is_parallel: bool) -> str:
+        """Registers a function like this concrete one, and returns its name."""
         graph, name = function.graph, function.function_def.signature.name
         self._library = {each.signature.name: each for each in graph.as_graph_def().library.function}
         self._library[name] = function.function_def
         self._is_parallel = is_parallel
         handles = set(map(id, stages.seed_handles(graph)))
         generators = [tensor if id(tensor) in handles else None for tensor in function.captured_inputs]
-        return self._function(name, generators, "call" if keyed else None, data_internals.automatic_seeds(graph))
+        return self._function(name, generators, keyed, data_internals.automatic_seeds(graph))
 
     def _function(self, name: str, generators: Sequence[Any], keyed: Keyed, automatic_seeds: int = 0) -> str:
         """`generators` has, for each of the last arguments, the seed generator's handle that it is, or None."""
@@ -74,7 +74,7 @@ class Rewriter:
                 is_automatic = op_seeds[_op_seed(node)] == 1 and (_op_seed(node) or 0) < automatic_seeds
                 self._draw(function, node, key, self._salt_of(node, generator, is_automatic))
             elif key and generator is not None and node.op == "AssignVariableOp":
-                _become(node, "NoOp", [])
+                _become_no_op(node, [])
             elif key and node.op in SHUFFLE_FLAGS:
                 self._seed_shuffle(function, node, key)
             elif node.op in graphs.UNSAVED_RANDOM or (generator is not None and node.op in TWINS):
@@ -118,7 +118,7 @@ class Rewriter:
         twin, inputs = TWINS[node.op], [each for each in _inputs(node) if each[1] != tf.resource.as_datatype_enum]
 
         def draw(key: tf.Tensor, *tensors: tf.Tensor) -> Any:
-            return twin(tf.stack([key, salt]), node.attr, *tensors)
+            return twin(Seed(key, salt), node.attr, *tensors)
 
         self._replace(function, node, draw, [(key, _INT64), *inputs])
 
@@ -169,36 +169,52 @@ class Rewriter:
         return node.op in _TO_REWRITE or any(map(self._has_work, inner))
 
     def _replace(self, function: Any, node: Any, compute: Callable, inputs: list[tuple[str, int]]) -> None:
-        """Makes a node compute something else, with as many outputs."""
-        outputs = [f"{node.name}:{output.name}:0" for output in data_internals.op_signature(node.op).output_arg]
-        renamed = {old: f"{node.name}:output:{index}" for index, old in enumerate(outputs)}
-        self._call(node, compute, inputs)
-        if outputs != [f"{node.name}:output:0"]:
-            for other in function.node_def:
+        """Makes other nodes compute a node's outputs. It stays as a no-op, for those that wait for it."""
+        waits_for = [name for name in node.input if name.startswith("^")]
+        results, last = self._splice(function, compute, inputs, waits_for)
+        outputs = [output.name for output in data_internals.op_signature(node.op).output_arg]
+        if len(outputs) == 1:  # It may be a list.
+            renamed = {f"{node.name}:{outputs[0]}:{index}": result for index, result in enumerate(results)}
+        else:
+            renamed = {f"{node.name}:{output}:0": result for output, result in zip(outputs, results, strict=True)}
+        _become_no_op(node, last if node.op in graphs.PYTHON else [])
+        for other in function.node_def:
+            if not renamed.keys().isdisjoint(other.input):
                 other.input[:] = [renamed.get(name, name) for name in other.input]
-            function.ret.update({output: renamed.get(name, name) for output, name in function.ret.items()})
+        function.ret.update({output: renamed.get(name, name) for output, name in function.ret.items()})
 
     def _insert(self, function: Any, compute: Callable, inputs: list[tuple[str, int]]) -> str:
-        """Adds a node, and returns its output."""
-        node = function.node_def.add(name=f"seeding_{len(function.node_def)}")
-        self._call(node, compute, inputs)
-        return f"{node.name}:output:0"
+        return self._splice(function, compute, inputs, [])[0][0]
 
-    def _call(self, node: Any, compute: Callable, inputs: list[tuple[str, int]]) -> None:
-        """TensorFlow inlines the call."""
+    def _splice(
+        self, function: Any, compute: Callable, inputs: list[tuple[str, int]], waits_for: list[str]
+    ) -> tuple[list[str], list[str]]:
+        """Adds the nodes of `compute` to a function. Returns its results, and the nodes with side effects."""
         specs = [tf.TensorSpec(None, dtype) for _, dtype in inputs]
         helper = tf.function(lambda *tensors: compute(*tensors), autograph=False).get_concrete_function(*specs)
-        self._helpers.append(helper)
-        kind = "StatefulPartitionedCall" if data_internals.is_stateful(helper) else "PartitionedCall"
-        _become(node, kind, [name for name, _ in inputs])
-        node.attr["f"].func.name = helper.name
-        node.attr["Tin"].list.type[:] = [dtype for _, dtype in inputs]
-        node.attr["Tout"].list.type[:] = [output.dtype.as_datatype_enum for output in helper.outputs]
+        self._helpers.append(helper)  # It keeps its Python functions alive.
+        added, prefix = helper.function_def, f"seeding_{len(function.node_def)}/"
+        given = {argument.name: name for argument, (name, _) in zip(added.signature.input_arg, inputs, strict=True)}
+
+        def renamed(name: str) -> str:
+            return given.get(name) or (f"^{prefix}{name[1:]}" if name.startswith("^") else prefix + name)
+
+        nodes = {node.name: node for node in added.node_def}
+        outputs = [nodes.pop(added.ret[output.name].partition(":")[0]) for output in added.signature.output_arg]
+        for original in nodes.values():
+            node = function.node_def.add()
+            node.CopyFrom(original)
+            node.name = prefix + original.name
+            node.input[:] = [*map(renamed, original.input), *(waits_for if original.op in graphs.PYTHON else [])]
+        # Each output is an Identity, which can go.
+        return [renamed(output.input[0]) for output in outputs], [
+            renamed(f"^{name}") for name in added.control_ret.values()
+        ]
 
 
-def _become(node: Any, op: str, inputs: list[str]) -> None:
-    node.op = op
-    node.input[:] = [*inputs, *(name for name in node.input if name.startswith("^"))]
+def _become_no_op(node: Any, waits_for: list[str]) -> None:
+    node.op = "NoOp"
+    node.input[:] = [*(name for name in node.input if name.startswith("^")), *waits_for]
     node.ClearField("attr")
 
 

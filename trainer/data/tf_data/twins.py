@@ -1,29 +1,43 @@
 """The stateless twin of each random op, and the other bits of graph that `stateless.py` puts into a function."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import tensorflow as tf
 
 from trainer.backend import data_internals
 
 _ops = tf.raw_ops
+_PHILOX = 1
+
+
+class Seed(NamedTuple):
+    key: tf.Tensor
+    salt: int
+
+    def pair(self) -> tf.Tensor:
+        return tf.stack([self.key, self.salt])
+
+    def philox(self) -> dict[str, Any]:
+        """For the ops that take the generator's state itself. They spare an op for each draw."""
+        key = tf.bitcast(tf.reshape(self.key, [1]), tf.uint64)
+        return {"key": key, "counter": tf.constant([0, self.salt], tf.uint64), "alg": _PHILOX}
 
 
 def _of_shape(op: Callable) -> Callable:
-    return lambda seed, attrs, shape: op(shape=shape, seed=seed, dtype=attrs["dtype"].type)
+    return lambda seed, attrs, shape: op(shape=shape, dtype=attrs["dtype"].type, **seed.philox())
 
 
 def _with_shape_of(shape: tf.Tensor, parameter: tf.Tensor) -> tf.Tensor:
     return tf.concat([shape, tf.shape(parameter, shape.dtype)], 0)
 
 
-def _bounding_box(seed: tf.Tensor, attrs: Any, size: tf.Tensor, boxes: tf.Tensor, covered: tf.Tensor) -> Any:
+def _bounding_box(seed: Seed, attrs: Any, size: tf.Tensor, boxes: tf.Tensor, covered: tf.Tensor) -> Any:
     return _ops.StatelessSampleDistortedBoundingBox(
         image_size=size,
         bounding_boxes=boxes,
         min_object_covered=covered,
-        seed=seed,
+        seed=seed.pair(),
         aspect_ratio_range=list(attrs["aspect_ratio_range"].list.f),
         area_range=list(attrs["area_range"].list.f),
         max_attempts=attrs["max_attempts"].i,
@@ -37,26 +51,28 @@ def _generator_state(seed: tf.Tensor, size: int, dtype: Any, limit: int) -> tf.T
 
 
 TWINS: dict[str, Callable[..., Any]] = {
-    "RandomUniform": _of_shape(_ops.StatelessRandomUniform),
-    "RandomStandardNormal": _of_shape(_ops.StatelessRandomNormal),
-    "TruncatedNormal": _of_shape(_ops.StatelessTruncatedNormal),
-    "RandomUniformInt": lambda seed, attrs, shape, low, high: _ops.StatelessRandomUniformInt(
-        shape=shape, seed=seed, minval=low, maxval=high
+    "RandomUniform": _of_shape(_ops.StatelessRandomUniformV2),
+    "RandomStandardNormal": _of_shape(_ops.StatelessRandomNormalV2),
+    "TruncatedNormal": _of_shape(_ops.StatelessTruncatedNormalV2),
+    "RandomUniformInt": lambda seed, attrs, shape, low, high: _ops.StatelessRandomUniformIntV2(
+        shape=shape, minval=low, maxval=high, **seed.philox()
     ),
     "Multinomial": lambda seed, attrs, logits, count: _ops.StatelessMultinomial(
-        logits=logits, num_samples=count, seed=seed, output_dtype=attrs["output_dtype"].type
+        logits=logits, num_samples=count, seed=seed.pair(), output_dtype=attrs["output_dtype"].type
     ),
     "RandomGamma": lambda seed, attrs, shape, alpha: _ops.StatelessRandomGammaV2(
-        shape=_with_shape_of(shape, alpha), seed=seed, alpha=alpha
+        shape=_with_shape_of(shape, alpha), seed=seed.pair(), alpha=alpha
     ),
     "RandomPoissonV2": lambda seed, attrs, shape, rate: _ops.StatelessRandomPoisson(
-        shape=_with_shape_of(shape, rate), seed=seed, lam=rate, dtype=attrs["dtype"].type
+        shape=_with_shape_of(shape, rate), seed=seed.pair(), lam=rate, dtype=attrs["dtype"].type
     ),
-    "RandomShuffle": lambda seed, attrs, value: tf.random.experimental.stateless_shuffle(value, seed, alg="philox"),
+    "RandomShuffle": lambda seed, attrs, value: tf.random.experimental.stateless_shuffle(
+        value, seed.pair(), alg="philox"
+    ),
     "SampleDistortedBoundingBoxV2": _bounding_box,
     # These two only where they read a Keras `SeedGenerator` or a `tf.random.Generator`.
-    "ReadVariableOp": lambda seed, attrs: _generator_state(seed, 2, tf.as_dtype(attrs["dtype"].type), 2**30),
-    "RngReadAndSkip": lambda seed, attrs, algorithm, delta: _generator_state(seed, 3, tf.int64, 2**62),
+    "ReadVariableOp": lambda seed, attrs: _generator_state(seed.pair(), 2, tf.as_dtype(attrs["dtype"].type), 2**30),
+    "RngReadAndSkip": lambda seed, attrs, algorithm, delta: _generator_state(seed.pair(), 3, tf.int64, 2**62),
 }
 """Each takes the seed, and then the op's attributes and inputs."""
 
@@ -77,7 +93,11 @@ def seeds_of_pass(seed: int, seed2: int, number: tf.Tensor) -> tf.Tensor:
     """The two that a shuffle draws as it begins that pass: the next words of a Philox stream, four to a counter."""
     key, counter = tf.constant([seed], tf.int64), tf.stack([number // 2, seed2])
     words = _ops.StatelessRandomUniformFullIntV2(
-        shape=[2, 2], key=tf.bitcast(key, tf.uint64), counter=tf.bitcast(counter, tf.uint64), alg=1, dtype=tf.uint32
+        shape=[2, 2],
+        key=tf.bitcast(key, tf.uint64),
+        counter=tf.bitcast(counter, tf.uint64),
+        alg=_PHILOX,
+        dtype=tf.uint32,
     )
     return tf.cast(words, tf.int64)[number % 2]
 
