@@ -3,7 +3,6 @@
 import importlib
 import json
 import os
-import re
 import time
 import uuid
 import warnings
@@ -28,7 +27,7 @@ class MLflow(Callback):
     """
 
     experiment: str | None = None
-    """If not given, MLFLOW_EXPERIMENT_NAME, or else the name of the Module's class."""
+    """If not given, the one that is set in MLflow or its environment, or else the name of the Module's class."""
     tracking_uri: str | None = attrs.field(default=None, repr=False)
     """If not given, MLflow's own choice, such as MLFLOW_TRACKING_URI."""
     timeout: float = attrs.field(default=30, kw_only=True, converter=float, validator=attrs.validators.ge(0))
@@ -52,14 +51,27 @@ class MLflow(Callback):
         self._has_ended = self._has_warned = False
         if run.is_trial or not run.is_chief:
             return
-        target = MLflowRun(
-            tracking_uri=self.tracking_uri,
+        target = self._target(run)
+        self._outbox = Outbox(target.send, unsent, target.probe, patience=min(5, self.timeout / 2))
+
+    def _target(self, run: Run) -> MLflowRun:
+        """Read here, as MLflow's active run is this thread's own."""
+        mlflow = importlib.import_module("mlflow")
+        uri = self.tracking_uri or mlflow.get_tracking_uri()
+        active = mlflow.active_run() if uri == mlflow.get_tracking_uri() else None
+        key, is_new = _key(run)
+        return MLflowRun(
+            tracking_uri=uri,
             experiment=self.experiment or os.environ.get("MLFLOW_EXPERIMENT_NAME") or type(run.module).__name__,
-            key=_key(run),
+            experiment_id=None if self.experiment else os.environ.get("MLFLOW_EXPERIMENT_ID"),  # Or set_experiment.
+            given_id=active.info.run_id if active else os.environ.get("MLFLOW_RUN_ID"),
+            ends_given=active is None,
+            key=key,
+            is_new=is_new,
+            first_step=run.step,
             run_dir=run.dir,
-            settings=History.load(run.dir).settings if run.already_finished else run.settings,
+            settings=(History.load(run.dir) if run.already_finished else run.history).flat_settings,
         )
-        self._outbox = Outbox(target.send, unsent)
 
     def on_log(self, run: Run, step: int, values: dict[str, float]) -> None:
         if self._outbox is None:
@@ -100,18 +112,22 @@ class MLflow(Callback):
         return "FINISHED" if self._has_ended else "KILLED"
 
     def _warn(self, message: str) -> None:
-        warnings.warn(re.sub(r"(://[^/:@\s]*:)[^/\s]+@", r"\1***@", message), TrainerWarning, stacklevel=2)
+        warnings.warn(message, TrainerWarning, stacklevel=2)
 
 
-def _key(run: Run) -> str:
-    """What the MLflow run is found by. It is in a file, as a kill may come before the first checkpoint."""
-    record = _record(run.dir)
+def _key(run: Run) -> tuple[str, bool]:
+    """What the MLflow run is found by, and whether it is new. It is in a file, as a kill may precede any checkpoint."""
+    record = _record(run.path(_FILE))
     starts_differently = run.step == 0 and record.get("settings") != _comparable(run.settings)
-    is_a_copy = record.get("dir", run.dir) != run.dir and _record(record["dir"]).get("key") == record["key"]
-    key = record["key"] if record and not starts_differently and not is_a_copy else uuid.uuid4().hex
-    text = json.dumps({"key": key, "dir": run.dir, "settings": _comparable(run.settings)})
-    run.write_file(_FILE, lambda path: Path(path).write_text(text))
-    return key
+    original = os.path.join(record.get("dir", run.dir), os.path.basename(run.path(_FILE)))
+    is_a_copy = record.get("dir", run.dir) != run.dir and _record(original).get("key") == record["key"]
+    is_a_copy = is_a_copy and os.path.realpath(record["dir"]) != os.path.realpath(run.dir)
+    is_new = not record or starts_differently or (is_a_copy and not run.already_finished)
+    key = uuid.uuid4().hex if is_new else record["key"]
+    if is_new or not is_a_copy:
+        text = json.dumps({"key": key, "dir": run.dir, "settings": _comparable(run.settings)})
+        run.write_file(_FILE, lambda path: Path(path).write_text(text))
+    return key, is_new
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
@@ -119,9 +135,10 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
     return settings | {"trainer": settings["trainer"] | {"run_dir": None, "callbacks": None, "progress": None}}
 
 
-def _record(run_dir: str) -> dict[str, Any]:
+def _record(path: str) -> dict[str, Any]:
     try:
-        with tf.io.gfile.GFile(os.path.join(run_dir, _FILE)) as file:
-            return json.loads(file.read())
+        with tf.io.gfile.GFile(path) as file:
+            record = json.loads(file.read())
     except (tf.errors.OpError, ValueError):
         return {}
+    return record if isinstance(record, dict) and record.keys() == {"key", "dir", "settings"} else {}

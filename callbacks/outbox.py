@@ -12,8 +12,11 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60
 class Outbox:
     """An item waits until `send` has returned from a list with it, so after a failure `send` gets it again."""
 
-    def __init__(self, send: Callable[[list], object], items: Iterable = ()) -> None:
-        self._send = send
+    def __init__(
+        self, send: Callable[[list], object], items: Iterable, probe: Callable[[], object], patience: float
+    ) -> None:
+        """`probe` raises if the service is down. It is asked once a `send` has taken `patience` seconds."""
+        self._send, self._probe, self._patience = send, probe, patience
         self._items = list(items)
         self._changed = threading.Condition()
         self._closing = False
@@ -44,7 +47,7 @@ class Outbox:
             was_closing = self._closing
             items = self.waiting()
             try:
-                self._send(items)
+                self._send_watched(items)
             except Exception as error:
                 failures += 1
                 if failures >= _TRIES:
@@ -60,6 +63,24 @@ class Outbox:
                 self._changed.wait_for(lambda: self._items or self._closing)
                 if not self._items:
                     return
+
+    def _send_watched(self, items: list) -> None:
+        """A client may retry for minutes by itself, and say nothing meanwhile."""
+
+        def diagnose() -> None:
+            try:
+                self._probe()
+            except Exception as error:
+                if not timer.finished.is_set():
+                    self.lasting_failure = error
+
+        timer = threading.Timer(self._patience, diagnose)
+        timer.daemon = True
+        timer.start()
+        try:
+            self._send(items)
+        finally:
+            timer.cancel()
 
     def _wait_after_failure(self, seconds: float) -> None:
         """Closing cuts a long pause short."""

@@ -1,5 +1,6 @@
 """`callbacks.MLflow` against a real store on disk. The module's loss at step n is 1 - n."""
 
+import http.server
 import math
 import os
 import shutil
@@ -87,7 +88,7 @@ def a_run(path, step=0, is_chief=True, width=8, **more):
     os.makedirs(path, exist_ok=True)
     settings = {"trainer": {"checkpoint_every": 1}, "module": {"width": width}}
     place = {"dir": os.path.abspath(path), "is_chief": is_chief, "history": History(path, settings=settings)}
-    return Run(module=Rate(), optimizer=None, writer=None, names=[], step=step, **place, **more)
+    return Run(module=Rate(), optimizer=None, writer=None, export=None, names=[], step=step, **place, **more)
 
 
 def log(callback, run, *points):
@@ -134,6 +135,68 @@ def test_a_moved_run_goes_on_and_a_copy_or_another_start_does_not(logger, stored
     log(callback, a_run("d", is_chief=False), (1, {"x": 5}))
     log(callback, a_run("e", is_trial=True), (1, {"x": 6}))
     assert [points["x"] for _, points in stored()] == [[(1, 1), (2, 2)], [(3, 3)], [(1, 4)]]
+
+
+@pytest.fixture
+def mlflow(uri, logger, monkeypatch):
+    """With the store as MLflow's own choice, and no choice left over afterwards."""
+    logger()
+    mlflow = sys.modules["mlflow"]
+    monkeypatch.setenv("MLFLOW_TRACKING_URI", uri)
+    monkeypatch.setenv("MLFLOW_EXPERIMENT_ID", "")
+    monkeypatch.setattr(mlflow.tracking.fluent, "_active_experiment_id", None)
+    return mlflow
+
+
+@pytest.mark.parametrize("way", ["set_experiment", "MLFLOW_EXPERIMENT_ID", "MLFLOW_RUN_ID"])
+def test_the_points_go_where_mlflow_is_told(way, mlflow, logger, stored, monkeypatch):
+    client = mlflow.MlflowClient()
+    experiment = client.create_experiment(logger().experiment)
+    if way == "set_experiment":
+        mlflow.set_experiment(logger().experiment)
+    else:
+        monkeypatch.setenv(way, client.create_run(experiment).info.run_id if way == "MLFLOW_RUN_ID" else experiment)
+    log(MLflow(), a_run("a"), (1, {"x": 1}))
+    log(MLflow(), a_run("a", step=1), (2, {"x": 2}))
+    assert [(run.info.status, points) for run, points in stored()] == [("KILLED", {"x": [(1, 1), (2, 2)]})]
+
+
+def test_an_active_run_gets_the_whole_curve_and_stays_open_and_a_second_fit_is_its_child(mlflow, logger, stored):
+    mlflow.set_experiment(logger().experiment)
+    with mlflow.start_run():
+        log(MLflow(), a_run("a"), (1, {"x": 1}), (2, {"x": -1}))
+    with mlflow.start_run() as active:
+        log(MLflow(), a_run("a", step=1), (2, {"x": 2}))
+        log(MLflow(), a_run("b"), (1, {"x": 3}))
+        _, (resumed, whole), (child, its_own) = stored()
+    assert (resumed.info.run_id, resumed.info.status, whole) == (active.info.run_id, "RUNNING", {"x": [(1, 1), (2, 2)]})
+    assert (child.data.tags["mlflow.parentRunId"], its_own) == (active.info.run_id, {"x": [(1, 3)]})
+
+
+def test_a_run_goes_on_in_an_experiment_that_was_renamed(mlflow, uri, logger, stored):
+    client = mlflow.MlflowClient()
+    log(MLflow("old name", uri), a_run("a"), (1, {"x": 1}))
+    client.rename_experiment(client.get_experiment_by_name("old name").experiment_id, logger().experiment)
+    log(MLflow("old name", uri), a_run("a", step=1), (2, {"x": 2}))
+    assert [points for _, points in stored()] == [{"x": [(1, 1), (2, 2)]}]
+    assert client.get_experiment_by_name("old name") is None
+
+
+def test_a_server_that_answers_503_is_named_within_the_fit():
+    class Busy(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_error(503)
+
+        def log_message(self, *_):
+            pass
+
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Busy) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        callback = MLflow("a", f"http://me:hunter2@127.0.0.1:{server.server_port}", timeout=3)
+        with pytest.warns(TrainerWarning, match="503") as caught:
+            assert fit(Rate(), callbacks=[callback], **options(2)).steps[-1] == 2
+        server.shutdown()
+    assert not any("hunter2" in str(warning.message) for warning in caught)
 
 
 def test_telemetry_is_off_unless_asked_for_and_a_missing_mlflow_names_the_command(monkeypatch):
