@@ -87,7 +87,7 @@ def announce(console: Console, settings: Settings, built: Built, learner: Learne
     if settings.run_dir is None and settings.checkpoint_every is not None:
         # Also with progress off: nothing else tells the user where the run went.
         console.tell(f"Run directory: {directory} (to resume, pass run_dir={directory!r}){watch}")
-    else:
+    elif settings.checkpoint_every is not None or settings.log_every is not None:
         console.say(f"Run directory: {directory}{watch}")
     if learner.tables.slow:
         console.say(
