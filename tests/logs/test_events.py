@@ -147,6 +147,11 @@ def test_a_matrix_is_a_picture_with_its_first_axis_running_down():
     assert blue_y < height / 2 < red_y and red_x < width / 2 < blue_x
 
 
+def test_a_confusion_matrix_of_ten_classes_fits_tensorboards_card_unshrunk():
+    (picture,) = pictures(np.eye(10) * 980)
+    assert picture.shape[0] <= 205 and picture.shape[1] <= 380
+
+
 def test_a_matrix_of_any_size_fits_a_screen():
     shapes = [(1, 1), (1, 3000), (3000, 2), (20, 20), (101, 101), (3, 2, 2)]
     drawn = pictures(*(np.arange(np.prod(shape)).reshape(shape) * 1e-7 for shape in shapes))

@@ -3,6 +3,7 @@
 import numpy as np
 
 _SIDE = 768  # The most pixels of the cells, across and down.
+_CARD = 175  # Cells that are higher in all make TensorBoard shrink the picture, which blurs the digits.
 _DOT = 2  # Pixels for each dot of a glyph.
 _WIDTH, _HEIGHT = 4 * _DOT, 5 * _DOT  # Of a glyph, with the space after it.
 _WHITE, _BLACK, _BLUE, _RED, _GREY = np.array([[255] * 3, [0] * 3, [10, 60, 140], [170, 20, 30], [160] * 3])
@@ -27,8 +28,8 @@ def draw(array: np.ndarray) -> np.ndarray:
     room = [_SIDE // count for count in matrix.shape]
     has_room = room[0] >= 2 * _HEIGHT and room[1] >= 3 * _WIDTH
     texts = {place: _number(matrix[place]) for place in zip(*np.nonzero(is_finite), strict=True)} if has_room else {}
-    wanted = max(6, 1 + max(map(len, texts.values()), default=0)) * _WIDTH
-    height, width = (max(1, min(most, wanted)) for most in room)
+    width = max(1, min(room[1], max([3, *map(len, texts.values())]) * _WIDTH + 2 * _DOT))
+    height = max(1, min(room[0], width, max(_CARD // len(matrix), _HEIGHT + _DOT)))
 
     shown, known = (_shrunk(each) for each in (shade, is_finite))
     colours = _WHITE + np.abs(shown)[..., None] * (np.where(shown[..., None] < 0, _RED, _BLUE) - _WHITE)
@@ -37,7 +38,7 @@ def draw(array: np.ndarray) -> np.ndarray:
     picture = np.pad(cells, [(top, _HEIGHT), (left, 3 * _WIDTH), (0, 0)], constant_values=255)
 
     down, across = (pixels / count for pixels, count in zip(cells.shape, matrix.shape, strict=False))
-    for row in _ticks(len(matrix), down, 2 * _HEIGHT):
+    for row in _ticks(len(matrix), down, _HEIGHT + _DOT):
         _write(picture, str(row), top + (row + 0.5) * down, left / 2, _BLACK)
     for column in _ticks(matrix.shape[1], across, (len(str(matrix.shape[1])) + 1) * _WIDTH):
         _write(picture, str(column), top / 2, left + (column + 0.5) * across, _BLACK)
