@@ -24,8 +24,8 @@ from trainer.messages import warn
 
 _LINGER = 0.005  # Seconds. Quick input fills a page in this time, and slow input is trained on as it comes.
 
-Reading = Literal["all", "own rows", "own shard"]
-"""What each of several workers reads: whole batches, its rows of each, or batches that no other worker has."""
+Reading = Literal["all", "own rows", "own shard", "pod shard"]
+"""What a worker reads: whole batches, its rows of each, or a shard. A pod's one process reads each host's shard."""
 
 
 class Batches:
@@ -39,17 +39,20 @@ class Batches:
         limit: int | None,
         while_waiting: Callable[[], None],
         passes_without_hooks: int,
+        device: str | None = None,
     ) -> None:
+        """The source is read on `device`, where that is not this process's own."""
         self.frames: list[list[str]] = []
         self.uses_batch_size = False
         self.waited_seconds = 0.0
         self.state_is_local = reading == "own shard"
         self._source, self._hardware = source, hardware
         self._training, self._reading, self._limit = training, reading, limit
-        self._hosts = None if reading == "all" else hosts.Hosts(hardware, source.name)
-        cursor = Cursor(source, limit, may_be_empty=self.state_is_local)
+        self._hosts = hosts.Hosts(hardware, source.name) if reading in ("own rows", "own shard") else None
+        self._is_shard = reading in ("own shard", "pod shard")
+        cursor = Cursor(source, limit, may_be_empty=self._is_shard)
         passes = passes_without_hooks if source.max_prefetch is None else 0
-        self._reader = Prefetcher(source, cursor, while_waiting, passes)
+        self._reader = Prefetcher(source, cursor, while_waiting, passes, device)
         self._place = START  # That of the next batch to be taken.
         self._begun = -1  # The last pass of which the source has been told.
         self._committed: Batch | None = None  # The last batch before the last commit.
@@ -76,33 +79,60 @@ class Batches:
             self.length, self.batch_size, self.endless = self._hosts.whole_of(source)
         if self._limit is not None and (self.endless or self.length is not None):
             self.length, self.endless = min(self._limit, self.length or self._limit), False
-        self._packer = Packer(source, self._hardware, self._training, has_counts=self._hosts is not None)
+        self._packer = Packer(source, self._hardware, self._training, is_part=self._reading != "all")
         self._reader.send = self._packer.sent_ahead
 
     @property
     def batches_left(self) -> int | None:
         return None if self.length is None else max(self.length - self._place.position, 1)
 
+    def first(self) -> Batch:
+        """The next batch, which stays the next."""
+        self._begin(self._place.passes)
+        batch = self._reader.first(self._place.passes) or self._padding(1)[0]
+        self._give_warnings()
+        if batch.own_rows:
+            self._packer.learn_usual_shapes(batch)
+        self._check_rows(batch)
+        self._capacity = self._packer.capacity(batch.leaves)
+        return batch
+
     def peek(self) -> Any:
-        return tf.nest.pack_sequence_as(self.spec, self._first().leaves)
+        return tf.nest.pack_sequence_as(self.spec, self.first().leaves)
 
     def preview(self) -> Page:
-        return self._packer.blank(self._first())
+        return self._packer.blank(self.first())
 
     def take(self, limit: int) -> Page:
         try:
-            with self._waiting():
-                batches = self._packer.alike(self._available(limit))
+            batches = self.offer(limit)
         except Exception as error:
             if self._hosts and error is self._reader.failure:
                 self._hosts.tell_of(error)
             raise
-        if self._hosts:
-            agreed = self._hosts.agree(batches)
+        return self.accept(batches, self._hosts.agree(batches) if self._hosts else None)
+
+    def offer(self, limit: int) -> list[Batch]:
+        """The next batches that could make a page. A shard that has ended has none."""
+        with self._waiting():
+            if not self._capacity:
+                self.first()
+            self._begin(self._place.passes)
+            ahead = self._capacity if self._source.max_prefetch is None else self._source.max_prefetch
+            must_match = self._hardware.workers > 1 and not self._hosts  # Those workers do not agree on their pages.
+            linger = None if must_match else _LINGER
+            batches = self._reader.available(self._place.passes, min(limit, self._capacity), ahead, linger)
+        self._give_warnings()
+        if batches and batches[0].place.position == 0:
+            self._check_rows(batches[0])
+        return self._packer.alike(batches)
+
+    def accept(self, batches: list[Batch], agreed: hosts.Agreed | None) -> Page:
+        """Takes the batches on offer, or as many as the hosts have agreed on."""
+        if agreed:
             batches = batches[: len(agreed.counts)] or self._padding(len(agreed.counts))
-            page = self._packer.pack(batches, agreed.ends_pass, agreed.counts, agreed.is_even)
-        else:
-            page = self._packer.pack(batches, bool(batches[-1].ends_pass))
+        ends_pass = agreed.ends_pass if agreed else bool(batches[-1].ends_pass)
+        page = self._packer.pack(batches, ends_pass, agreed if self._hosts else None)
         self._capacity = self._packer.capacity(batches[0].leaves)
         self._reader.take(batches)
         self._place = Place(self._place.passes + 1, 0, 0) if page.ends_pass else batches[-1].end
@@ -130,7 +160,7 @@ class Batches:
             yield
 
     def caveats(self) -> list[str]:
-        self._first()
+        self.first()
         return self._source.describe().caveats
 
     def identity(self) -> dict[str, Any]:
@@ -147,7 +177,7 @@ class Batches:
             return self._fingerprint
         if (last := self._last_taken()) is not None:
             return self._mark(last)
-        return self._mark(self._first()) if self._capacity else None
+        return self._mark(self.first()) if self._capacity else None
 
     def get_state(self, unread: int = 0) -> dict[str, Any]:
         shapes = None if self._reading == "own rows" else self._packer.shapes
@@ -176,9 +206,9 @@ class Batches:
             state = seeker.checked(state, self._facts(), has_index=self.uses_batch_size)
         self._packer.set_state(state, state.get("batch_size") or self.batch_size, self.batch_size)
         self._resumed = state
-        self._place = seeker.seek(state, self.batch_size, may_end_before=self.state_is_local)
+        self._place = seeker.seek(state, self.batch_size, may_end_before=self._is_shard)
         if self._place != START:
-            self._first()
+            self.first()
 
     def close(self) -> None:
         self._reader.close()
@@ -210,29 +240,6 @@ class Batches:
         if passes > self._begun:
             self._source.begin_pass(passes)
             self._begun = passes
-
-    def _available(self, limit: int) -> list[Batch]:
-        if not self._capacity:
-            self._first()
-        self._begin(self._place.passes)
-        ahead = self._capacity if self._source.max_prefetch is None else self._source.max_prefetch
-        must_match = self._hardware.workers > 1 and not self._hosts  # Those workers do not agree on their pages.
-        linger = None if must_match else _LINGER
-        batches = self._reader.available(self._place.passes, min(limit, self._capacity), ahead, linger)
-        self._give_warnings()
-        if batches and batches[0].place.position == 0:
-            self._check_rows(batches[0])
-        return batches
-
-    def _first(self) -> Batch:
-        self._begin(self._place.passes)
-        batch = self._reader.first(self._place.passes) or self._padding(1)[0]
-        self._give_warnings()
-        if batch.own_rows:
-            self._packer.learn_usual_shapes(batch)
-        self._check_rows(batch)
-        self._capacity = self._packer.capacity(batch.leaves)
-        return batch
 
     def _padding(self, count: int) -> list[Batch]:
         """For a shard that has ended before the others. No row of it is counted."""

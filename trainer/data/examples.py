@@ -13,6 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.backend.hardware import Hardware
+from trainer.data import pod
 from trainer.data.arrays import Column
 from trainer.data.order import Order
 from trainer.data.source import START, Place
@@ -50,13 +51,14 @@ class Examples:
         self.frames = [column.labels for column in self._columns if column.labels]
         self.waited_seconds = 0.0
         self.spec = self._spec(order.size)
-        self._usual = Form("gathered", self.spec)
+        self._usual = pod.spread(Form("gathered", self.spec), hardware)
 
         self._is_resident = is_resident(self._columns)
-        self._resident: list[tf.Tensor] = []
+        self._resident: list[list[tf.Tensor]] = []  # On a pod, a copy for each host.
         self._window_batches = order.examples // order.size
         if self._is_resident:
-            self._resident = [self._on_device(_whole(column)) for column in self._columns]
+            whole = [_whole(column) for column in self._columns]
+            self._resident = [[_on(device, array) for array in whole] for device in self._devices(self._usual)]
         else:
             batch_bytes = _row_bytes(self._columns) * order.size
             self._window_batches = min(max(hardware.page_bytes // batch_bytes, 1), self._window_batches)
@@ -151,10 +153,8 @@ class Examples:
 
         return tf.nest.map_structure(spec, self._structure)
 
-    def _on_device(self, array: Any) -> tf.Tensor:
-        holds_strings = array.dtype is np.dtype(object)
-        with tf.device("CPU:0" if holds_strings else self._device):
-            return tf.identity(array) if tf.is_tensor(array) else tf.constant(array)
+    def _devices(self, form: Form) -> tuple[str, ...]:
+        return form.pod or (self._device,)
 
     def _page(self, place: Place, limit: int) -> Page:
         window = self._window
@@ -186,12 +186,20 @@ class Examples:
         starts = range(start, start + count * size, size)
         # Every window of a form has one shape, or XLA would compile again. The filler is never run.
         order = np.resize(self._order.indices(key)[start : starts.stop], (lines, size))
-        if self._is_resident:
-            tensors = [*self._resident, self._on_device(order)]
-        else:
-            tensors = [self._on_device(column.read(order.ravel())) for column in self._columns]
-            tensors.append(self._on_device(np.arange(order.size).reshape(order.shape)))
+        tensors, devices = [], self._devices(form)
+        for host, (device, own) in enumerate(zip(devices, np.split(order, len(devices), axis=1), strict=True)):
+            if self._is_resident:
+                tensors += [*self._resident[host], _on(device, own)]
+            else:
+                tensors += [_on(device, column.read(own.ravel())) for column in self._columns]
+                tensors.append(_on(device, np.arange(own.size).reshape(own.shape)))
         return _Window(key, starts, form, order, tensors)
+
+
+def _on(device: str, array: Any) -> tf.Tensor:
+    holds_strings = array.dtype is np.dtype(object)
+    with tf.device(device), tf.device("CPU:0" if holds_strings else device):
+        return tf.identity(array) if tf.is_tensor(array) else tf.constant(array)
 
 
 def is_resident(columns: list[Column]) -> bool:

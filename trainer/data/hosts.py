@@ -1,5 +1,6 @@
 """Workers that each hold their own rows. For each page they exchange how many rows they have, and nothing else."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,44 +26,56 @@ class Hosts:
         self._name = name
 
     def whole_of(self, shard: Source) -> tuple[int | None, int | None, bool]:
-        """The length and the batch size of all the shards together, and whether they are endless."""
         types = tf.nest.map_structure(lambda spec: f"{spec.dtype.name} of rank {spec.shape.rank}", shard.spec)
         self._team.require_same(
             {f"the batches of {self._name}": repr(types)}, "All shards must give one kind of batch."
         )
-        facts = self._team.gather([shard.length, shard.batch_size, shard.endless], "the opening of its shard")
-        lengths, sizes, endless = zip(*facts, strict=True)
-        return None if None in lengths else max(lengths), None if None in sizes else sum(sizes), any(endless)
+        return whole(self._team.gather([shard.length, shard.batch_size, shard.endless], "the opening of its shard"))
 
     def agree(self, batches: list[Batch]) -> Agreed:
-        """How many of these batches make the next page. A host whose shard has ended offers none."""
-        offers = self._exchange([[batch.own_rows for batch in batches], not batches or batches[-1].ends_pass])
-        count = min((len(rows) for rows, _ in offers if rows), default=0)
-        if not count:
-            raise ValueError(f"{self._name} is empty on every worker. Check its files and filters.")
-        counts = np.array([rows[:count] or [0] * count for rows, _ in offers], np.int32).T
-        is_even = counts.min(axis=1) >= self._replicas_a_host
-        if (changes := np.flatnonzero(is_even != is_even[0])).size:
-            count = changes[0]
-        ends_pass = all(ends and len(rows) <= count for rows, ends in offers)
-        return Agreed(counts[:count], ends_pass, bool(is_even[0]))
+        return agreed(self._exchange(offer(batches)), self._replicas_a_host, self._name)
 
     def tell_of(self, error: BaseException) -> None:
         """In place of `agree`, so that all the workers stop at the same step."""
         self._team.gather(f"{error!r:.300}", "the next page")
 
-    def _exchange(self, offer: Any) -> list[Any]:
-        offers = self._team.gather(offer, "the next page")
+    def _exchange(self, ours: Any) -> list[Any]:
+        offers = self._team.gather(ours, "the next page")
         for worker, theirs in zip(self._team.names, offers, strict=True):
             if isinstance(theirs, str):
                 raise WorkerError(f"{self._name} cannot be read on: {worker} met {theirs}.")
         return offers
 
 
-def own_rows(size: int, hardware: Hardware) -> slice:
-    """This worker's part of a global batch."""
-    rank, workers = hardware.team.rank, hardware.workers
-    return slice(size * rank // workers, size * (rank + 1) // workers)
+def whole(shards: Sequence[Sequence[Any]]) -> tuple[int | None, int | None, bool]:
+    """From each shard's length, batch size and endlessness, those of all together."""
+    lengths, sizes, endless = zip(*shards, strict=True)
+    return None if None in lengths else max(lengths), None if None in sizes else sum(sizes), any(endless)
+
+
+def offer(batches: list[Batch]) -> tuple[list[int], bool]:
+    """The rows of a host's next batches, and whether they end its pass. One whose shard has ended has none."""
+    return [batch.own_rows for batch in batches], not batches or bool(batches[-1].ends_pass)
+
+
+def agreed(offers: list[tuple[list[int], bool]], replicas_a_host: int, name: str) -> Agreed:
+    """Which of the batches on offer make the next page."""
+    count = min((len(rows) for rows, _ in offers if rows), default=0)
+    if not count:
+        raise ValueError(f"{name} is empty on every host. Check its files and filters.")
+    counts = np.array([rows[:count] or [0] * count for rows, _ in offers], np.int32).T
+    is_even = counts.min(axis=1) >= replicas_a_host
+    if (changes := np.flatnonzero(is_even != is_even[0])).size:
+        count = changes[0]
+    ends_pass = all(ends and len(rows) <= count for rows, ends in offers)
+    return Agreed(counts[:count], ends_pass, bool(is_even[0]))
+
+
+def other_shards(name: str, before: int, now: int) -> str:
+    return (
+        f"{name} was read in {before} shards, and is now read in {now}, so its place is lost. Resume on as many "
+        "hosts, or branch into a new run_dir with start_from."
+    )
 
 
 def zeros(spec: Any) -> list[Any]:

@@ -12,6 +12,7 @@ from trainer.data import collate, examples, items, sparse
 from trainer.data.arrays import Column, Rules, convert
 from trainer.data.order import Order
 from trainer.data.pytorch import TorchRng
+from trainer.data.sharded import Shard
 from trainer.data.source import Description, OwnRows, Place, Source, with_rows
 from trainer.data.stream import FIRST_ROWS, checksum
 
@@ -36,15 +37,15 @@ def columns(data: Any, name: str, rules: Rules) -> Any:
 
 class Indexed(Source):
     def __init__(
-        self, structure: Any, name: str, seed: int, training: bool, order: Order, own_rows: Callable[[int], slice]
+        self, structure: Any, name: str, seed: int, training: bool, order: Order, own: Shard
     ) -> None:
-        """`structure` is from `columns`. `own_rows` says which rows of a batch of some size this host loads."""
+        """`structure` is from `columns`. `own` is the part of each batch that this host loads."""
         super().__init__(name, seed, training)
-        self._structure, self._order, self._own_rows = structure, order, own_rows
+        self._structure, self._order, self._own = structure, order, own
         self._columns = tf.nest.flatten(structure)
         self._has_items = any(isinstance(column, items.ItemColumn) for column in self._columns)
         self.batch_size, self.length = order.batch_size, order.length
-        self.usual_rows = len(range(order.size)[own_rows(order.size)]) or 1
+        self.usual_rows = len(range(order.size)[own.rows(order.size)]) or 1
         if not self._has_items:
             self.max_prefetch = None
         self._torch = TorchRng()
@@ -56,7 +57,7 @@ class Indexed(Source):
         indices = order.indices(order.key(start.passes))
         for first in range(min(start.examples, order.examples - 1), order.examples, order.size):
             whole = indices[first : first + order.size]
-            own = whole[self._own_rows(len(whole))]
+            own = whole[self._own.rows(len(whole))]
             rows = own if len(own) else whole[:1]
             batch = collate.tensors(self._load(rows))
             if self.spec is None:

@@ -1,5 +1,6 @@
 """Tells which kind of data `Module.data` has returned, and opens it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -9,17 +10,18 @@ import tensorflow as tf
 
 from trainer.backend import seeds
 from trainer.backend.hardware import Hardware
-from trainer.data import hosts, indexed, iterables, tf_data
+from trainer.data import indexed, iterables, pod, tf_data
 from trainer.data.arrays import Column, Rules
 from trainer.data.batches import Batches, Reading
 from trainer.data.examples import Examples
 from trainer.data.order import Order
+from trainer.data.pod_shards import PodShards
 from trainer.data.py_datasets import PySource
 from trainer.data.sharded import Shard, Sharded
 from trainer.data.source import Source
 from trainer.data.stream import Stream
+from trainer.data.tf_data import iterators
 
-_DEFAULT_BATCH_SIZE = 32
 _SHARD_SEED_STEP = 0x9E3779B9
 
 
@@ -34,10 +36,24 @@ class _Request:
     limit: int | None
     rules: Rules
     reopen: Callable[[], Any] | None
+    default_batch_size: int = 32
 
-    def order(self, columns: Any, default_size: int = _DEFAULT_BATCH_SIZE) -> Order:
-        count, size = len(tf.nest.flatten(columns)[0]), self.batch_size or default_size
+    def order(self, columns: Any) -> Order:
+        count, size = len(tf.nest.flatten(columns)[0]), self.batch_size or self.default_batch_size
         return Order(count, size, self.seed, self.shuffle, self.keep_order, self.limit)
+
+    def of(self, shard: Shard) -> "_Request":
+        """A shard has its part of the batch size, and seeds of its own."""
+        reopen, size = self.reopen, self.batch_size
+        if size and size < shard.count:
+            raise ValueError(f"batch_size={size} is less than one example for each of {shard.count} shards. Raise it.")
+        return attrs.evolve(
+            self,
+            seed=(self.seed + shard.index * _SHARD_SEED_STEP) % 2**32,
+            batch_size=size and len(range(size)[shard.rows(size)]),
+            default_batch_size=max(self.default_batch_size // shard.count, 1),
+            reopen=reopen and (lambda: reopen().function(shard)),
+        )
 
 
 def open_stream(
@@ -68,37 +84,43 @@ def open_stream(
     """
     rules = Rules(allow_nan, float64)
     request = _Request(name, batch_size, seed, training and limit is None, shuffle, keep_order, limit, rules, reopen)
-    reading: Reading = "all"
-    default_size = _DEFAULT_BATCH_SIZE
-    if isinstance(data, Sharded):
-        data, request = _own_shard(data, request, hardware)
-        if hardware.workers > 1:
-            reading, default_size = "own shard", max(default_size // hardware.workers, 1)
-
-    source, frames = _batched(data, request), []
-    if source is None:
-        columns = indexed.columns(data, name, rules)
-        order = request.order(columns, default_size)
-        dense = [column for column in tf.nest.flatten(columns) if isinstance(column, Column)]
-        if hardware.workers == 1 and len(dense) == len(tf.nest.flatten(columns)):
-            return Examples(columns, name, hardware, order, training)
-        if hardware.workers > 1 and reading == "all":
-            reading = "own rows"
-        own_rows = (lambda size: hosts.own_rows(size, hardware)) if reading == "own rows" else slice
-        source = indexed.Indexed(columns, name, request.seed, request.training, order, own_rows)
-        frames, limit = [column.labels for column in dense if column.labels], None  # Its order has the limit.
-
-    stream = Batches(
-        source,
-        hardware,
+    batches = functools.partial(
+        Batches,
+        hardware=hardware,
         training=training,
-        reading=reading,
-        limit=limit,
         while_waiting=while_waiting or (lambda: None),
         passes_without_hooks=passes_without_hooks,
     )
-    stream.frames = frames
-    stream.uses_batch_size = isinstance(source, indexed.Indexed) or _batches_examples(data, request)
+
+    def open_(data: Any, request: _Request, reading: Reading) -> Any:
+        source = _batched(data, request)
+        if source is not None:
+            stream = batches(source, reading=reading, limit=limit, device=_remote_device(data))
+            stream.uses_batch_size = _batches_examples(data, request)
+            return stream
+        columns = indexed.columns(data, name, rules)
+        order = request.order(columns)
+        dense = [column for column in tf.nest.flatten(columns) if isinstance(column, Column)]
+        if reading == "all" and hardware.workers == 1 and len(dense) == len(tf.nest.flatten(columns)):
+            return Examples(columns, name, hardware, order, training)
+        own = Shard(0, 1)
+        if reading == "all" and hardware.workers > 1:
+            reading, own = "own rows", Shard(hardware.team.rank, hardware.workers)
+        source = indexed.Indexed(columns, name, request.seed, request.training, order, own)
+        stream = batches(source, reading=reading, limit=None)  # Its order has the limit.
+        stream.frames, stream.uses_batch_size = [column.labels for column in dense if column.labels], True
+        return stream
+
+    def open_shard(shard: Shard) -> Any:
+        reading: Reading = "pod shard" if pod.host_devices(hardware) else "own shard" if shard.count > 1 else "all"
+        return open_(data.function(shard), request.of(shard), reading)
+
+    if not isinstance(data, Sharded):
+        stream = open_(data, request, "all")
+    elif pod.host_devices(hardware):
+        stream = PodShards(open_shard, name, hardware)
+    else:
+        stream = open_shard(Shard(hardware.team.rank, hardware.workers))
     if stream.endless and not training:
         stream.close()
         raise ValueError(f"{name} is endless, so a pass over it would never finish. Drop .repeat(), or add .take(n).")
@@ -125,21 +147,15 @@ def _batched(data: Any, request: _Request) -> Source | None:
     return None
 
 
+def _remote_device(data: Any) -> str | None:
+    """A dataset that was made on a pod's host can be read only there."""
+    if isinstance(data, tf.data.Dataset) and not iterators.is_local(data):
+        return tf.data.experimental.to_variant(data).device
+    return None
+
+
 def _batches_examples(data: Any, request: _Request) -> bool:
     """Whether it is an iterable of examples, which the Trainer batches."""
     if not request.batch_size or isinstance(data, tf.data.Dataset | keras.utils.PyDataset):
         return False
     return not iterables.makes_batches(data)
-
-
-def _own_shard(data: Sharded, request: _Request, hardware: Hardware) -> tuple[Any, _Request]:
-    shard = Shard(hardware.team.rank, hardware.workers)
-    reopen, size = request.reopen, request.batch_size
-    if size and size < shard.count:
-        raise ValueError(f"batch_size={size} is less than one example for each of the {shard.count} shards. Raise it.")
-    return data.function(shard), attrs.evolve(
-        request,
-        seed=(request.seed + shard.index * _SHARD_SEED_STEP) % 2**32,
-        batch_size=size and len(range(size)[hosts.own_rows(size, hardware)]),
-        reopen=reopen and (lambda: reopen().function(shard)),
-    )

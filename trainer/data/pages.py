@@ -8,6 +8,8 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.backend.hardware import HOST, Hardware
+from trainer.data import pod
+from trainer.data.hosts import Agreed
 from trainer.data.recurring import Recurring
 from trainer.data.source import Batch, Source, with_rows
 from trainer.data.stream import Form, Page
@@ -19,11 +21,11 @@ _STRING_BYTES = 256  # A guess.
 class Packer:
     """Batches with the shapes of the run's first one are stacked, which XLA can take. Any others are boxed."""
 
-    def __init__(self, source: Source, hardware: Hardware, training: bool, has_counts: bool) -> None:
-        """A page `has_counts` if it holds only this host's rows."""
+    def __init__(self, source: Source, hardware: Hardware, training: bool, is_part: bool) -> None:
+        """`is_part` says that the source gives only one host's part of each global batch."""
         self._source = source
         self._hardware = hardware
-        self._has_counts = has_counts
+        self._is_part = is_part
         self._specs = tf.nest.flatten(source.spec)
         self._stackable = all(map(_differs_in_rows_alone, self._specs))
         self.shapes: list[tuple[int, ...]] | None = None
@@ -46,7 +48,7 @@ class Packer:
 
     def set_state(self, state: dict[str, Any], old_size: int | None, new_size: int | None) -> None:
         """A resumed run takes the same shapes for usual, and so compiles the same steps."""
-        if state.get("shapes") and (old_size == new_size or not self._has_counts):
+        if state.get("shapes") and (old_size == new_size or not self._is_part):
             shapes = _resized(state["shapes"], old_size, new_size)
             self._take_as_usual(_resized(shapes, shapes[0][0] if shapes[0] else None, self._source.usual_rows))
         if self.recurring and "recurring" in state and old_size == new_size:
@@ -61,11 +63,12 @@ class Packer:
 
     def blank(self, first: Batch) -> Page:
         if self._usual is None:
-            page = Page(Form("boxed", self._odd_spec(first.leaves)), _box([first.leaves]), 0, 0, False)
+            page = Page(Form("boxed", self._odd_spec(first.leaves)), box([first.leaves]), 0, 0, False)
         else:
-            zeros = [tf.zeros(spec.shape, spec.dtype) for spec in tf.nest.flatten(self._usual.spec)]
+            zeros = [tf.zeros(shape, spec.dtype) for shape, spec in zip(self.shapes or (), self._specs, strict=True)]
             page = Page(self._usual, self._stack([zeros]), 0, 0, False)
-        return _with_counts(page, np.ones((1, self._hardware.workers), np.int32), True) if self._has_counts else page
+        has_counts = self._is_part and self._hardware.workers > 1
+        return _with_counts(page, np.ones((1, self._hardware.workers), np.int32), True) if has_counts else page
 
     def alike(self, batches: list[Batch]) -> list[Batch]:
         """The first batch, and those after it that have the same form and fit in its page."""
@@ -78,10 +81,9 @@ class Packer:
                 return batches[:index]
         return batches
 
-    def pack(
-        self, batches: list[Batch], ends_pass: bool, counts: np.ndarray | None = None, is_even: bool = True
-    ) -> Page:
-        """The batches must be `alike`. `counts` has each host's rows of each."""
+    def pack(self, batches: list[Batch], ends_pass: bool, agreed: Agreed | None) -> Page:
+        """The batches must be `alike`. `agreed` has each worker's rows of each."""
+        is_even = agreed is None or agreed.is_even
         leaves = [batch.leaves for batch in batches]
         order = [batch.numbers for batch in batches if batch.numbers is not None] or None
         spec = self._odd_spec(leaves[0])
@@ -94,8 +96,8 @@ class Packer:
             form = Form("boxed", spec, usual=self._usual is None and is_even)
             recurs = is_even and self._recurs(batches[0])
             shapes = frozenset(tuple(tuple(leaf.shape) for leaf in batch) for batch in leaves)
-            page = Page(form, _box(leaves), 0, len(batches), ends_pass, order, recurs, shapes)
-        return page if counts is None else _with_counts(page, counts, is_even)
+            page = Page(form, box(leaves), 0, len(batches), ends_pass, order, recurs, shapes)
+        return _with_counts(page, agreed.counts, is_even) if agreed else page
 
     def _take_as_usual(self, shapes: Sequence[Sequence[int]]) -> None:
         if not self._stackable or len(shapes) != len(self._specs):
@@ -105,6 +107,8 @@ class Packer:
             self.shapes = [tuple(shape) for shape in shapes]
             specs = [tf.TensorSpec(shape, spec.dtype) for spec, shape in pairs]
             self._usual = Form("stacked", tf.nest.pack_sequence_as(self._source.spec, specs))
+            if not self._is_part:
+                self._usual = pod.spread(self._usual, self._hardware)
 
     def _recurs(self, batch: Batch) -> bool:
         return self.recurring is not None and self.recurring.includes(batch)
@@ -138,8 +142,10 @@ class Packer:
         filler = []
         if self._hardware.strategy is None:  # XLA may take the whole loop, and would compile for each length of page.
             filler = batches[:1] * (self.capacity(batches[0]) - len(batches))
-        with tf.device(self._hardware.device):
-            return [tf.raw_ops.Pack(values=leaves) for leaves in zip(*batches, *filler, strict=True)]
+        pod_hosts = self._usual.pod if self._usual else ()
+        with tf.device(batches[0][0].device if pod_hosts else self._hardware.device):
+            stacked = [tf.raw_ops.Pack(values=leaves) for leaves in zip(*batches, *filler, strict=True)]
+        return pod.sent(stacked, pod_hosts) if pod_hosts else stacked
 
 
 def _resized(shapes: Sequence[Sequence[int]], old: int | None, new: int | None) -> list[list[int]]:
@@ -160,7 +166,7 @@ def _differs_in_rows_alone(spec: tf.TypeSpec) -> bool:
     return _is_dense(spec) and spec.shape[1:].is_fully_defined()
 
 
-def _box(batches: list[list[Any]]) -> list[tf.Tensor]:
+def box(batches: list[list[Any]]) -> list[tf.Tensor]:
     with tf.device(HOST):
         return [tf.raw_ops.Pack(values=[_boxed(leaves) for leaves in batches])]
 

@@ -7,12 +7,11 @@ import attrs
 import tensorflow as tf
 from tqdm import tqdm
 
+from trainer.data import hosts
 from trainer.data.reader import Prefetcher
 from trainer.data.source import START, Batch, Place, Source
 from trainer.data.stream import OtherData, cut
 from trainer.messages import warn
-
-_BRANCH = "branch into a new run_dir with start_from"
 
 
 @attrs.define(eq=False)
@@ -32,10 +31,7 @@ class Seeker:
         """Compares a state with the facts that it would hold `now`. Returns the part of it that still has a meaning."""
         name, shards = self.source.name, state.get("shards", 1)
         if shards != now["shards"]:
-            raise (OtherData if self.is_strict else ValueError)(
-                f"{name} was read in {shards} shards, and is now read in {now['shards']}, so its place is lost. "
-                f"Resume on as many workers, or {_BRANCH}."
-            )
+            raise (OtherData if self.is_strict else ValueError)(hosts.other_shards(name, shards, now["shards"]))
         if shards > 1 and state.get("shard") != now["shard"]:  # Only the count of batches is common to all shards.
             return {"passes": state["passes"], "position": state["position"]}
         opening = state.get("opening")
@@ -94,7 +90,7 @@ class Seeker:
             return Place(place.passes + 1, 0, 0)
         raise (OtherData if self.is_strict else ValueError)(
             f"{name} ends before batch {place.position + 1}, where the checkpoint left off: its length has changed. "
-            f"Put the data back, or {_BRANCH}."
+            "Put the data back, or branch into a new run_dir with start_from."
         )
 
     def _differs(self, message: str) -> None:

@@ -8,17 +8,21 @@ import attrs
 
 @attrs.frozen
 class Shard:
-    """The part that one worker reads: number `index` of `count`."""
+    """The part that one host reads: number `index` of `count`."""
 
     index: int
     count: int
 
+    def rows(self, size: int) -> slice:
+        """Its part of that many rows."""
+        return slice(size * self.index // self.count, size * (self.index + 1) // self.count)
+
 
 @attrs.frozen
 class Sharded:
-    """What `data` returns so that each worker reads only its own part. In one process there is one shard.
+    """What `data` returns so that each worker, or each host of a TPU pod, reads only its own part.
 
-    `function(shard)` returns a batched dataset, and the global batch is the shards' batches, one after another.
+    `function(shard)` returns data of any kind, and the global batch is the shards' batches, one after another.
 
     Example: `Sharded(lambda shard: TFRecordDataset(files[shard.index :: shard.count]).batch(256 // shard.count))`
     """

@@ -27,6 +27,13 @@ class HostRows(NamedTuple):
     """Whether every replica of every host gets a row."""
 
 
+class PodRows(NamedTuple):
+    """Traced: a global batch of which each host of a pod has an equal part."""
+
+    parts: list[Any]
+    devices: Sequence[str]
+
+
 class OpenBatch(NamedTuple):
     """A batch of a step that has begun."""
 
@@ -50,12 +57,30 @@ class Form:
     """False for the odd batch out, such as an epoch's last, which is not worth compiling for."""
     hosts: Literal["even", "uneven"] | None = None
     """None where the page has whole global batches. Else it has this host's rows, and last a matrix of counts."""
+    pod: tuple[str, ...] = ()
+    """The hosts of a pod. The page has the tensors of one after another, and `spec` is that of one's part."""
     _text: str = attrs.field(init=False, default=attrs.Factory(lambda self: repr(self.spec), takes_self=True))
 
     def batch(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
-        """Traced: what this host has of one batch of a page."""
+        """Traced: what this process has of one batch of a page."""
+        found = self.to_divide(tensors, index)
+        if isinstance(found, PodRows):
+            return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *found.parts)
+        return found.batch if isinstance(found, HostRows) else found
+
+    def to_divide(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
+        """Traced: what the replicas' shares are cut from. It is a global batch, `HostRows` or `PodRows`."""
         if self.hosts:
-            tensors = tensors[:-1]
+            return HostRows(self._unpack(tensors[:-1], index), tf.gather(tensors[-1], index), self.hosts == "even")
+        if not self.pod:
+            return self._unpack(tensors, index)
+        parts, each = [], len(tensors) // len(self.pod)
+        for host, device in enumerate(self.pod):
+            with tf.device(device):
+                parts.append(self._unpack(tensors[host * each : (host + 1) * each], index))
+        return PodRows(parts, self.pod)
+
+    def _unpack(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
         if self.layout == "boxed":
             with tf.device("CPU:0"):
                 box = [tf.gather(tensors[0], index)]
@@ -65,11 +90,6 @@ class Form:
             *tensors, order = tensors
             index = tf.gather(order, index)
         return tf.nest.pack_sequence_as(self.spec, [tf.gather(tensor, index) for tensor in tensors])
-
-    def to_divide(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
-        """Traced: what the replicas' shares are cut from. It is a global batch or `HostRows`."""
-        batch = self.batch(tensors, index)
-        return HostRows(batch, tf.gather(tensors[-1], index), self.hosts == "even") if self.hosts else batch
 
 
 @attrs.frozen(eq=False)

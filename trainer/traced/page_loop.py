@@ -33,7 +33,10 @@ class PageLoop:
     at_once: int = 1
 
     def __call__(self, tensors: Sequence[tf.Tensor], plan: tf.Tensor, start: tf.Tensor, count: tf.Tensor) -> Result:
-        staging = Staging(self.replicas) if self.replicas.count > 1 and not tf.executing_eagerly() else None
+        devices, pod = self.replicas.devices if self.replicas.count > 1 else [], self.form.pod
+        if pod:
+            devices = [pod[place * len(pod) // len(devices)] for place in range(len(devices))]
+        staging = Staging(devices) if devices and not tf.executing_eagerly() else None
 
         def shares_of(index: Any) -> list[Share]:
             with self.replicas.on_host():  # Or the gather goes to the first accelerator, and the whole page with it.

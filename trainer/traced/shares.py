@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import attrs
 import tensorflow as tf
 
-from trainer.data.stream import HostRows, cut, rows
+from trainer.data.stream import HostRows, PodRows, cut, rows
 
 
 class Share(NamedTuple):
@@ -42,7 +42,12 @@ class Division:
     """Whether the user's code talks to the other replicas, as synchronized BatchNormalization does."""
 
     def share(self, batch: Any, replica: int) -> Share:
-        """`batch` is a global one, or the `HostRows` of the replica's host."""
+        """`batch` is a global one, the `HostRows` of the replica's host, or `PodRows`."""
+        if isinstance(batch, PodRows):
+            host = replica * len(batch.parts) // self.replicas
+            with tf.device(batch.devices[host]):
+                counts = tf.constant([rows(part) for part in batch.parts])
+                return self._share_of_host(HostRows(batch.parts[host], counts, is_even=True), replica)
         if isinstance(batch, HostRows):
             return self._share_of_host(batch, replica)
         size = rows(batch)

@@ -4,11 +4,12 @@ A loop variable would not do: TensorFlow routes it through the default device, a
 """
 
 import itertools
+from collections.abc import Sequence
 from typing import Any
 
 import tensorflow as tf
 
-from trainer.traced.replicas import Replicas, Share
+from trainer.traced.replicas import Share
 
 _numbers = itertools.count()
 
@@ -16,8 +17,9 @@ _numbers = itertools.count()
 class Staging:
     """It holds one batch at a time. Use it in one trace, which runs its calls in the order in which they are made."""
 
-    def __init__(self, replicas: Replicas) -> None:
-        self._replicas = replicas
+    def __init__(self, devices: Sequence[str]) -> None:
+        """`devices` has one for each replica of this process."""
+        self._devices = devices
         self._name = f"trainer_shares_{next(_numbers)}"
         self._examples: list[Share] = []  # For the structure and the shapes.
 
@@ -25,7 +27,7 @@ class Staging:
         self._examples = shares
         puts = []
         for place, share in enumerate(shares):
-            with tf.device(self._replicas.devices[place]):
+            with tf.device(self._devices[place]):
                 puts.append(tf.raw_ops.Stage(values=_tensors(share), shared_name=f"{self._name}_{place}"))
         return puts
 
@@ -33,7 +35,7 @@ class Staging:
         shares = []
         for place, example in enumerate(self._examples):
             expected = _tensors(example)
-            with tf.device(self._replicas.devices[place]):
+            with tf.device(self._devices[place]):
                 types = [tensor.dtype for tensor in expected]
                 found = tf.raw_ops.Unstage(dtypes=types, shared_name=f"{self._name}_{place}")
             for tensor, like in zip(found, expected, strict=True):
@@ -42,7 +44,7 @@ class Staging:
         return shares
 
     def clear(self) -> None:
-        for place, device in enumerate(self._replicas.devices):
+        for place, device in enumerate(self._devices):
             with tf.device(device):
                 tf.raw_ops.StageClear(dtypes=[tf.int32], shared_name=f"{self._name}_{place}")
 
