@@ -7,6 +7,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from trainer.backend.data_internals import shape_of
 from trainer.data.source import START, Batch, OwnRows, Place, Source, with_rows
 
 
@@ -126,6 +127,6 @@ class Cursor:
 
 def _rows(leaves: list[Any]) -> int:
     for leaf in leaves:
-        if (shape := leaf.shape).rank:
-            return shape[0]
+        if shape := shape_of(leaf):
+            return shape[0] or 0
     return 1

@@ -7,6 +7,7 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
+from trainer.backend.data_internals import shape_of
 from trainer.backend.hardware import HOST, Hardware
 from trainer.data import pod
 from trainer.data.hosts import Agreed
@@ -95,7 +96,7 @@ class Packer:
         else:
             form = Form("boxed", spec, usual=self._usual is None and is_even)
             recurs = is_even and self._recurs(batches[0])
-            shapes = frozenset(tuple(tuple(leaf.shape) for leaf in batch) for batch in leaves)
+            shapes = frozenset(tuple(map(shape_of, batch)) for batch in leaves)
             page = Page(form, box(leaves), 0, len(batches), ends_pass, order, recurs, shapes)
         return _with_counts(page, agreed.counts, is_even) if agreed else page
 
@@ -116,11 +117,11 @@ class Packer:
     def _odd_spec(self, leaves: list[Any]) -> Any:
         """None for a batch of the usual shapes."""
         for spec, leaf in zip(self._specs, leaves, strict=True):
-            if spec.dtype != leaf.dtype:
+            if spec.dtype is not leaf.dtype and spec.dtype != leaf.dtype:
                 raise TypeError(
                     f"{self._source.name} began with a {spec}, but now gives a {leaf.dtype}. Keep to one type."
                 )
-        if self._usual is not None and [tuple(leaf.shape.as_list()) for leaf in leaves] == self.shapes:
+        if self._usual is not None and list(map(shape_of, leaves)) == self.shapes:
             return None
         if self._hardware.always_xla and all(isinstance(leaf, tf.Tensor) for leaf in leaves):
             specs = [tf.TensorSpec.from_tensor(leaf) for leaf in leaves]

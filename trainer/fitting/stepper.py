@@ -1,8 +1,5 @@
 """Feeds the compiled loop, and always comes to rest between two steps, whatever goes wrong."""
 
-import time
-import weakref
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +27,7 @@ class Block(NamedTuple):
     input_seconds: float = 0.0
     """Spent waiting for this host's input."""
     compiling_seconds: float = 0.0
-    """Spent on tracing a new form of page, and on its first call."""
+    """Spent on tracing and compiling for new forms of page."""
 
     @property
     def steps(self) -> int:
@@ -51,7 +48,6 @@ class _Job(NamedTuple):
     closes: np.ndarray
     plan: np.ndarray
     reported: np.ndarray
-    is_first_call: bool
 
 
 class Stepper:
@@ -61,8 +57,6 @@ class Stepper:
         self._accumulate, self._epochs_are_passes = accumulate, epochs_are_passes
         self.is_torn = False
         """Whether the compiled loop has raised, so that the variables may be in the middle of a step."""
-        self._called: weakref.WeakSet[Callable] = weakref.WeakSet()  # The traced loops that have run.
-        self._compiling_seconds = 0.0
 
     def advance(self, step: int, count: int, epoch: int, rate_scale: float) -> Block:
         """Takes `count` steps, or fewer if the epoch ends, a step is bad, or the input or a schedule raises.
@@ -73,7 +67,7 @@ class Stepper:
         lines: list[np.ndarray] = []  # One for each batch, as in `reported`.
         reported: list[np.ndarray] = []
         edges, ended_pass, is_bad, error = [0], False, False, None
-        waited, self._compiling_seconds = stream.waited_seconds, 0.0
+        waited, compiled = stream.waited_seconds, self._learner.blocks.compiling_seconds
         while len(edges) <= count and not ended_pass and not is_bad:
             done = len(edges) - 1
             try:
@@ -115,7 +109,7 @@ class Stepper:
             ended_pass,
             error,
             stream.waited_seconds - waited,
-            self._compiling_seconds,
+            self._learner.blocks.compiling_seconds - compiled,
         )
 
     def skip(self) -> None:
@@ -138,19 +132,11 @@ class Stepper:
         if self._epochs_are_passes and page.ends_pass:
             closes[-1] = True  # An epoch's last step takes what is left.
         plan, reported = self._learner.planner.plan(step + steps, places == 0, closes, epoch, rate_scale)
-        began = time.monotonic()
-        function = self._learner.blocks.function(page, plan)  # A trace that fails has run nothing.
-        is_first_call = self._learner.mode != "eager" and function not in self._called
-        if is_first_call:
-            self._called.add(function)
-            self._compiling_seconds += time.monotonic() - began
-        return _Job(page, closes, plan, reported, is_first_call)
+        self._learner.blocks.function(page, plan)  # A trace that fails has run nothing.
+        return _Job(page, closes, plan, reported)
 
     def _run(self, job: _Job) -> np.ndarray:
-        began = time.monotonic()
         self.is_torn = True
         (lines,) = self._learner.blocks.run(job.page, job.plan)
         self.is_torn = False
-        if job.is_first_call:
-            self._compiling_seconds += time.monotonic() - began
         return lines
