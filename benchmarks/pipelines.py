@@ -33,10 +33,8 @@ def augmented():
     layers = keras.Sequential([keras.Input((32, 32, 3)), keras.layers.RandomFlip(), keras.layers.RandomRotation(0.1)])
     yield "`tf.image` on each image of 32 pixels", images(4096, 32).repeat(8).map(with_image_ops, **parallel).batch(64)
     yield "The same at 160 pixels", images(256, 160).repeat(8).map(with_image_ops, **parallel).batch(64)
-    yield (
-        "Keras's layers on each batch",
-        images(4096, 32).repeat(4).batch(64).map(lambda x: layers(x, training=True), **parallel),
-    )
+    batches = images(4096, 32).repeat(4).batch(64)
+    yield "Keras's layers on each batch", batches.map(lambda x: layers(x, training=True), **parallel)
 
 
 def read(batches, argument):

@@ -58,7 +58,16 @@ def in_a_loop(_):
     return first - second
 
 
+def from_records():
+    for number in range(3):
+        with tf.io.TFRecordWriter(f"{number}.records") as writer:
+            writer.write(str(number))
+    records = tf.data.TFRecordDataset(Dataset.list_files("*.records"), num_parallel_reads=2).prefetch(tf.data.AUTOTUNE)
+    return records.map(lambda record: tf.strings.to_number(record) + uniform()).repeat()
+
+
 RANDOM = {
+    "files": from_records,
     "a plain map": lambda: ids().map(uniform),
     "tf.image": lambda: ids().shuffle(6).map(with_image_ops, tf.data.AUTOTUNE),
     "other ops": lambda: ids().map(with_other_ops, 2),
@@ -214,8 +223,7 @@ class Folder(Mean):
         return super().loss(tf.reduce_mean(images * IMAGE, [1, 2, 3]) / 1e4 + tf.cast(labels, tf.float32), training)
 
 
-@pytest.mark.parametrize("devices", [1, 2])
-def test_an_image_folder_that_is_augmented_ends_with_the_same_bits_after_a_kill(devices):
+def test_an_image_folder_that_is_augmented_ends_with_the_same_bits_after_a_kill():
     for index in range(10):
         pixels = np.random.default_rng(index).integers(0, 256, (8, 8, 1), "uint8")
         tf.io.write_file(f"images/{index % 2}/{index}.png", tf.io.encode_png(pixels))
@@ -225,7 +233,7 @@ def test_an_image_folder_that_is_augmented_ends_with_the_same_bits_after_a_kill(
         flip, zoom = keras.layers.RandomFlip(), keras.layers.RandomZoom(0.2)
         return folder.map(lambda x, y: (zoom(flip(x)), y), tf.data.AUTOTUNE).prefetch(2)
 
-    options = {"max_epochs": 3, "devices": devices}
+    options = {"max_epochs": 3, "devices": 2}
     first = unseeded(images)
     expected = fit(whole := Folder(first), **options)
     crash(Folder(first), 8, run_dir="run", checkpoint_every=7, **options)

@@ -165,6 +165,26 @@ def test_float64_is_kept_on_request(opened, data):
     assert opened(data, "val").peek().dtype == tf.float32
 
 
+@pytest.mark.parametrize("cache", ["", "file"])
+@pytest.mark.parametrize("python", [tf.numpy_function, tf.py_function])
+def test_python_before_a_cache_may_fill_one_buffer_again_and_raises_its_own_errors(opened, python, cache):
+    memory = np.zeros(32, np.int64)
+    buffer = memory[-memory.ctypes.data % 64 // 8 :][:1]  # TensorFlow does not copy an array that is aligned.
+
+    def load(index):
+        if index == 3:
+            raise Crash
+        buffer[:] = index
+        return buffer
+
+    def data(count):
+        return Dataset.range(count).map(lambda i: python(load, [i], tf.int64)).cache(cache and f"{cache}{count}")
+
+    assert read(opened(lambda: data(3)), 6) == [[0], [1], [2, "end"]] * 2
+    with pytest.raises(Crash):
+        read(opened(lambda: data(4)), 4)
+
+
 def test_another_shuffle_buffer_is_told_and_the_run_goes_on(opened):
     stream = opened(lambda: Dataset.range(300).shuffle(100).repeat().batch(2))
     read(stream, 3)

@@ -5,6 +5,7 @@
 """
 
 import contextlib
+import copy
 import functools
 import inspect
 import re
@@ -19,9 +20,12 @@ from tensorflow.python.eager import context, execute
 from tensorflow.python.framework import op_def_registry, random_seed
 from tensorflow.python.ops import script_ops
 
+from trainer.backend import patching
+
 _WRAPPED = ("_impl", "_mapped_dataset", "_dataset")  # Where file readers and ragged batches keep their real stages.
 _NOT_KEPT = {"log_warning": False, "sloppy": False, "deterministic": None}  # Arguments that some stages forget.
 _DETERMINISTIC = {"default": None, "true": True, "false": False}
+_stand_ins: dict[str, list[Any]] = {}  # By token, for the registry of Python functions.
 
 
 def wrapped_stage(stage: Any) -> Any:
@@ -58,6 +62,8 @@ def stage_arguments(stage: Any) -> dict[str, Any] | None:
         kept = [key for key in (f"_{name}", f"_{name}_t", f"_input_{name}") if key in vars(stage)]
         if kept:
             value = vars(stage)[kept[0]]
+            if name == "buffer_size":  # A prefetch of TensorFlow 2.19 takes no tensor in a graph.
+                value = tf.get_static_value(value).item() if tf.is_tensor(value) else value
             arguments[name] = _DETERMINISTIC.get(value, value) if name == "deterministic" else value
         elif name in _NOT_KEPT:
             arguments[name] = _NOT_KEPT[name]
@@ -132,8 +138,27 @@ def unregister_function(name: str) -> None:
 
 def python_function(token: str) -> Callable:
     """The user's function behind a `numpy_function` or a `py_function`."""
-    registered = script_ops._py_funcs.get(token)
+    registered = script_ops._py_funcs._funcs[token]
     return registered._func if isinstance(registered, script_ops.EagerFunc) else registered
+
+
+@contextlib.contextmanager
+def python_function_replaced(token: str, function: Callable) -> Iterator[None]:
+    """For the user's own stages, on every thread. TensorFlow looks the token up at each call."""
+    stand_in = function
+    if isinstance(registered := script_ops._py_funcs._funcs[token], script_ops.EagerFunc):
+        stand_in = copy.copy(registered)
+        vars(stand_in)["_func"] = function
+    _stand_ins.setdefault(token, []).append(stand_in)
+    try:
+        with patching.replaced(script_ops._py_funcs, "get", _look_up):
+            yield
+    finally:
+        _stand_ins[token].remove(stand_in)
+
+
+def _look_up(token: str, default: Any = None) -> Any:
+    return next(reversed(_stand_ins.get(token, [])), None) or script_ops._py_funcs._funcs.get(token, default)
 
 
 def next_of(handle: tf.Tensor, specs: list[tf.TensorSpec]) -> Callable[[], list[tf.Tensor]]:

@@ -49,6 +49,8 @@ class Copy:
         else:
             self._make = self._traced(lambda number: number, _NUMBER)
 
+        for stage in {stage for part in self._plan.left_alone(dataset) for stage in stages.walk(part)}:
+            python.wrap_in_place(stages.python_tokens(stage))
         own = [part for part in self._plan.left_alone(dataset) if not stages.cache_file(part)]
         self.users_shuffles = [
             stage for part in own for stage in stages.walk(part, "Cache") if stages.reshuffles(stage)

@@ -86,6 +86,7 @@ class Pipeline(Source):
 
     def dataset_of(self, passes: int) -> tf.data.Dataset:
         """For reading now: the split's RNGs are seeded for that pass."""
+        copy = self.copy
         if not self._has_begun:
             self.reseed(0)
             cache_files.fill(self.survey.dataset)
@@ -93,23 +94,23 @@ class Pipeline(Source):
         if self.survey.runs_python:  # What feeds a cache must draw as on the first pass.
             self.reseed(passes if self.survey.generators or self.changes.seed is None else 0)
         self._orders.used = max(self._orders.used, self._first_pass + passes + 1)
-        dataset = self.copy.of_pass(self._first_pass + passes)
+        dataset = copy.of_pass(self._first_pass + passes)
         if self._finished[0] is not dataset:  # TensorFlow optimizes each new dataset anew.
             self._finished = dataset, self._finish(dataset)
         return self._finished[1]
 
     def read(self, start: Place) -> Generator[list[Any], None, None]:
-        if self.changes.given and not start.position:
-            self.change(given={})
-        return self.with_own_errors(iterators.one_pass(self.dataset_of(start.passes)))
-
-    def with_own_errors(self, batches: Generator) -> Generator[list[Any], None, None]:
         try:
-            yield from batches
+            yield from self.rest_of_pass(start)
             return
         except tf.errors.OpError as error:
             failure = self.python.own_error(error) or error
         raise failure  # Out here, so that the user's exception keeps its own cause and context.
+
+    def rest_of_pass(self, start: Place) -> Generator[list[Any], None, None]:
+        if self.changes.given and not start.position:
+            self.change(given={})
+        return iterators.one_pass(self.dataset_of(start.passes))
 
     def get_state(self) -> dict[str, Any] | None:
         return self._state

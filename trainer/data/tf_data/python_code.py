@@ -8,6 +8,7 @@ kept.
 import collections
 import contextlib
 import copy
+import functools
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -15,7 +16,7 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from trainer.backend import seeds
+from trainer.backend import data_internals, seeds
 from trainer.data.stream import checksum
 
 _TRIAL_CALLS = 64
@@ -32,6 +33,7 @@ class PythonCode:
         self.draws_in_no_order = False
         """Whether generators that run side by side have drawn from the global RNGs."""
         self._rng = rng
+        self._patches = contextlib.ExitStack()
         self._errors: collections.deque[BaseException] = collections.deque(maxlen=16)
         self._has_generator = self._has_seeded_calls = False
         self._one_at_a_time = threading.RLock()
@@ -53,10 +55,10 @@ class PythonCode:
             numbers = () if salt is None else (*divmod(int(arguments[0]), 2**32), salt)
             arguments = arguments[len(numbers) > 0 :]
             if numbers and is_parallel and not (trials_left or draws):
-                return self._call(function, arguments)
+                return self._call(function, *arguments)
             with self._own_rngs(numbers):
                 undrawn = seeds.position() if trials_left else None
-                result = self._call(function, arguments)
+                result = self._call(function, *arguments)
                 if trials_left and seeds.position() != undrawn:
                     draws, self._rng.patience = True, _PATIENCE_WITH_DRAWS
                     self.draws_in_no_order |= is_parallel and not numbers
@@ -64,6 +66,12 @@ class PythonCode:
                 return result
 
         return call
+
+    def wrap_in_place(self, tokens: set[str]) -> None:
+        """For stages that are not copied, as before a cache. Others may call these too, so they wait for nothing."""
+        for token in tokens:
+            call = functools.partial(self._call, data_internals.python_function(token))
+            self._patches.enter_context(data_internals.python_function_replaced(token, call))
 
     def own_error(self, error: tf.errors.OpError) -> BaseException | None:
         """The exception that TensorFlow has made this error of."""
@@ -84,6 +92,7 @@ class PythonCode:
         return self._setting("_is_read")
 
     def close(self) -> None:
+        self._patches.close()
         with self._changed:
             self._is_closed = True
             self._changed.notify_all()
@@ -116,7 +125,7 @@ class PythonCode:
                 seeds.reseed(*numbers)
             yield
 
-    def _call(self, function: Callable, arguments: tuple[Any, ...]) -> Any:
+    def _call(self, function: Callable, *arguments: Any) -> Any:
         self._rng.heartbeat()
         try:
             if self.calls_to_repeat > 0:

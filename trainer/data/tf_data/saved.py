@@ -43,15 +43,15 @@ class SavedPipeline(Pipeline):
         if self.max_prefetch is None:  # More would swell the checkpoints, and hold up a change of the mix.
             self.max_prefetch = 2
 
-    def read(self, start: Place) -> Generator[list[Any], None, None]:
+    def rest_of_pass(self, start: Place) -> Generator[list[Any], None, None]:
         if self._batches is None and not self.snapshot:
-            return super().read(start)
+            return super().rest_of_pass(start)
         if self._batches is None:
             self._iterator = iter(self.dataset_of(start.passes))
             self._batches = iterators.leaves(self._iterator)
-        return self.with_own_errors(self._rest_of_pass())
+        return self._from_saved_iterator()
 
-    def _rest_of_pass(self) -> Generator[list[Any], None, None]:
+    def _from_saved_iterator(self) -> Generator[list[Any], None, None]:
         while leaves := self._next_recut() if self._recuts else self._next():
             if self.python.has_own_state:
                 self.python.has_own_state, self.python.calls_to_repeat = False, 0

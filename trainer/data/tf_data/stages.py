@@ -138,6 +138,14 @@ def runs_python(stage: Any) -> bool:
     return bool(ops(stage) & graphs.PYTHON)
 
 
+def python_tokens(stage: Any) -> set[str]:
+    """The names under which TensorFlow knows the Python functions that a stage calls."""
+    definitions = [graph.as_graph_def() for graph in traces(stage)] if runs_python(stage) else []
+    nodes = [node for each in definitions for node in each.node]
+    nodes += [node for each in definitions for function in each.library.function for node in function.node_def]
+    return {node.attr["token"].s.decode() for node in nodes if node.op in graphs.PYTHON}
+
+
 def is_generator(stage: Any) -> bool:
     return "GeneratorDataset" in ops(stage)
 
