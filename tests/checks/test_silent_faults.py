@@ -9,7 +9,7 @@ import tensorflow as tf
 from helpers import Mean, Net, OneWeight, fit, sgd, trainer
 
 from callbacks import Lambda
-from trainer import Callback, Scheduled, TrainerWarning, Weighted
+from trainer import Scheduled, TrainerWarning, Weighted
 
 EAGER = {"compile": "eager"}
 
@@ -252,16 +252,13 @@ def test_methods_that_only_another_framework_would_call_are_told_unless_somethin
             pass
 
         configure_optimizers = validation_step = on_step = nothing
-        on_train_end = step = update = predict = on_device = nothing
-
-    class Relay(Callback):
-        def on_end(self, run):
-            run.module.on_train_end()
+        step = update = predict = on_device = nothing
 
     with pytest.warns(TrainerWarning, match="is never called") as told:
-        fit(Ported([1.0]), callbacks=[Relay()], **EAGER)
+        fit(Ported([1.0]), **EAGER)
     names = [str(warning.message).split()[0] for warning in told]
     assert names == ["Ported.configure_optimizers", "Ported.on_step", "Ported.validation_step"]
+    fit(Ported([1.0]), callbacks=[Lambda(on_end=lambda run: run.module.on_step())], **EAGER)
 
 
 def test_two_seeded_fits_in_two_threads_are_told():

@@ -22,7 +22,6 @@ from trainer.traced.shares import cut
 
 _MOST_TRIALS, _MOST_NAMED, _HUGE = 40, 8, 1e6
 LOWER_THE_RATE = "Lower the rate, or set clip_norm."
-Batch = OpenBatch
 
 
 class Fault(NamedTuple):
