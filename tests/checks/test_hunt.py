@@ -137,6 +137,8 @@ def drawn(seed):
         draw = draw._replace(input="arrays", steps_per_epoch=None, accumulate=max(draw.accumulate, 2))
     if draw.change == "shard_optimizer":
         draw = draw._replace(devices=max(draw.devices, 2))
+    if draw.model == "constrained":  # Keras's optimizers average a weight before they constrain it.
+        draw = draw._replace(use_ema=False)
     if draw.model == "frozen" and draw.flip == "freeze":
         draw = draw._replace(flip=None)
     if draw.model == "normalized":  # Its statistics are those of one batch, and XLA cannot synchronize them.

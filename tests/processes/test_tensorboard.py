@@ -179,6 +179,12 @@ def test_a_hundred_layers_and_a_confusion_matrix_in_a_browser(serve, page):
     expect(page.locator("metrics-filtered-view scalar-card").first).to_contain_text("block_6/dense")
     shoot(page, "block")
 
+    page.goto(f"{address}/?smoothing=0#custom_scalars")
+    charts = page.locator("tf-custom-scalar-multi-line-chart-card")
+    expect(charts).to_have_count(2)
+    expect(charts.last).to_contain_text("update_ratio/block_6/dense_3")
+    shoot(page, "all-layers")
+
     page.goto(f"{address}/?tagFilter=confusion#timeseries")
     pictures = page.locator("metrics-filtered-view image-card img")
     expect(pictures).to_have_count(2)  # Of training and of validation.

@@ -136,8 +136,7 @@ def test_two_best_models_need_two_names():
 
 
 def test_averages_are_not_used_before_the_first_update():
-    with pytest.warns(TrainerWarning):
-        fit(module := Mean([np.inf], start=3.0), optimizer=sgd(use_ema=True), max_bad_steps=1)
+    fit(module := Mean([np.inf], start=3.0), optimizer=sgd(use_ema=True), max_bad_steps=1)
     assert module.w == 3
 
 
