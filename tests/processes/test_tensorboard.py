@@ -171,13 +171,10 @@ def test_a_hundred_layers_and_a_confusion_matrix_in_a_browser(serve, page):
     wait_for_steps(address, "deep/val", [4, 8, 12])
 
     page.set_viewport_size({"width": 1440, "height": 900})
-    page.goto(f"{address}/?smoothing=0#timeseries")
-    groups = page.locator("metrics-card-group-toolbar")
-    expect(groups.filter(has_text="update_ratio")).to_contain_text("100 cards")
-    shoot(page, "layers")
-    page.goto(f"{address}/?smoothing=0&tagFilter=block_6/#timeseries")
-    expect(page.locator("metrics-filtered-view scalar-card").first).to_contain_text("block_6/dense")
-    shoot(page, "block")
+    page.goto(f"{address}/#text&tagFilter=layers")
+    newest = page.locator("tf-text-loader pre").filter(has_text="highest first").first
+    expect(newest).to_contain_text(re.compile(r"gradient_norm, highest first:\s+\S+\s+block_6/dense_3\s"))
+    shoot(page, "ranking")
 
     page.goto(f"{address}/?smoothing=0#custom_scalars")
     charts = page.locator("tf-custom-scalar-multi-line-chart-card")
