@@ -33,7 +33,7 @@ class Anything(Mean):
 
 class Drawing(Mean):
     def loss(self, batch, training):
-        return super().loss(batch + tf.random.uniform([]), training)
+        return super().loss(batch + tf.raw_ops.RandomUniform(shape=[1], dtype=tf.float32), training)
 
 
 class Summing(Mean):
