@@ -56,8 +56,8 @@ def trace(built: Built, function: Callable, specs: list[Any]) -> Any:
 
 def in_inference(built: Built, function: Callable) -> Callable:
     def serve(*inputs: Any) -> Any:
-        with inference_mode.patched():
-            return inference_mode.call(built.call, function, *inputs)
+        with inference_mode.by_default():
+            return built.call(function, *inputs)
 
     return serve
 

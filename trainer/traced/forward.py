@@ -23,13 +23,14 @@ def evaluating(built: Built, objective: Objective, trace: Trace, layout: Layout,
     replicas = Replicas(built.hardware, layers, trace.written(list(built.variables().values())), trace.graph)
 
     def sums(share: Share) -> tf.Tensor:
-        return replicas.if_counted(layout.vector(inference_mode.call(objective.sums, share.batch, False)), share)
+        # A layer outside the models may augment on purpose, as for the two views of a contrastive loss.
+        with inference_mode.by_default(only=layers):
+            return replicas.if_counted(layout.vector(objective.sums(share.batch, False)), share)
 
     compiled = tf.function(sums, jit_compile=True, autograph=False)
 
     def body(shares: Share, line: tf.Tensor, xla: bool) -> tuple[list[tf.Tensor], bool]:
-        # A layer outside the models may augment on purpose, as for the two views of a contrastive loss.
-        with embeddings.checked(layers), inference_mode.patched(only=layers):
+        with embeddings.checked(layers):
             each = replicas.each(lambda share: replicas.summed(compiled if xla else sums, share), shares)
         return [replicas.first(each)[None]], True
 
@@ -45,12 +46,13 @@ def predicting(built: Built, function: Callable[[Any], Any], trace: Trace, compi
     replicas = Replicas(built.hardware, layers, graph=trace.graph)
 
     def call(batch: Any) -> Any:
-        return inference_mode.call(function, batch)
+        with inference_mode.by_default():
+            return function(batch)
 
     compiled = tf.function(call, jit_compile=True, autograph=False)
 
     def body(shares: Share, line: tf.Tensor, xla: bool) -> tuple[list[tf.Tensor], bool]:
-        with embeddings.checked(layers), inference_mode.patched():
+        with embeddings.checked(layers):
             each = replicas.each(lambda share: (compiled if xla else call)(share.batch), shares)
         return tf.nest.flatten(replicas.joined(each, shares)), True
 
