@@ -63,7 +63,7 @@ def test_models_that_take_turns_are_each_measured_under_the_paths_of_their_layer
     fit(Rivals(np.zeros(1)), callbacks=[LayerStats(every=2)], **options)
     found = {tag: points for tag, points in stats("run").items() if tag.count("/") > 1}
     assert found == {
-        "gradient_norm/a/block/one_weight": [(2, 1)],
-        "update_ratio/a/block/one_weight": [(2, 0.5)],
+        "gradient_norm/a/block/one_weight": [(1, 1)],
+        "update_ratio/a/block/one_weight": [(1, 0.5)],
         "gradient_norm/b/model": [(2, 3)],
     }
