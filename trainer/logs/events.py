@@ -13,7 +13,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.backend import files, patching
-from trainer.logs import heat_map
+from trainer.logs import heat_map, layer_ranking
 from trainer.logs.event_file import EventFile
 from trainer.logs.flat import flatten
 from trainer.messages import warn
@@ -58,9 +58,11 @@ class Events:
 
     def scalars(self, split: str, step: int, values: dict[str, float]) -> None:
         self._write_scalars(split, step, values)
-        if not self._has_layout and any(tag.startswith(f"{_OF_LAYERS[-1]}/") for tag in values):
-            self._has_layout = True
-            self._write("train", summary=_layers_layout())
+        if any(tag.startswith(f"{_OF_LAYERS[-1]}/") for tag in values):
+            self._write(split, step=step, summary=_text("layers", layer_ranking.text(_OF_LAYERS, values)))
+            if not self._has_layout:
+                self._has_layout = True
+                self._write("train", summary=_layers_layout())
         results = {_result_tag(split, tag): value for tag, value in values.items() if (split, tag) in self._results}
         if results:
             self._write_scalars(_TOP, step, results)
