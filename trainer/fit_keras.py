@@ -12,6 +12,7 @@ import keras
 from trainer import arguments, keras_callbacks, tracebacks
 from trainer.backend import compile_internals
 from trainer.backend.held_optimizers import parts_of
+from trainer.backend.internals import all_layers
 from trainer.callback import Callback
 from trainer.fitting.own_step import NEED_THE_TRAINERS_STEP
 from trainer.from_keras import fit_data
@@ -114,7 +115,9 @@ def _needs_keras_step(model: keras.Model) -> bool:
     if optimizer is None:
         return False
     parts = [optimizer, *parts_of(optimizer)]
-    is_frozen = not model.trainable or (model.built and not model.trainable_weights)
+    stock_builds = (keras.Layer.build, keras.Model.build)
+    will_add_weights = any(not each.built and type(each).build not in stock_builds for each in all_layers(model))
+    is_frozen = not model.trainable or not (model.trainable_weights or will_add_weights)
     is_stock = all(type(part).__module__.startswith("keras.") for part in parts)
     return is_frozen or not is_stock or any(part.use_ema or part.gradient_accumulation_steps for part in parts)
 

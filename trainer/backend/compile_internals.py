@@ -116,6 +116,11 @@ def automatic_name(named: Any) -> tuple[str, int] | None:
     return (stem, number) if number < made_so_far else None
 
 
+def undistributed(data: Any) -> Any:
+    """The dataset that `experimental_distribute_dataset` was given. Anything else stays as it is."""
+    return getattr(data, "_original_dataset", data) if isinstance(data, tf.distribute.DistributedDataset) else data
+
+
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
     """The one in whose scope it was made. `distribute_strategy` gives the present one where there was none."""
     return model._distribute_strategy

@@ -6,10 +6,10 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.backend import compile_internals, optimizer_internals
-from trainer.backend.held_optimizers import held_optimizers, parts_of
-from trainer.from_keras import batches, class_weights, losses
-from trainer.from_keras.metrics import Latest, ModelMetrics, StepLogs
+from trainer.backend import compile_internals
+from trainer.backend.held_optimizers import held_optimizers
+from trainer.from_keras import batches, class_weights, losses, optimizers
+from trainer.from_keras.metrics import ModelMetrics, StepLogs
 from trainer.from_keras.names import Names
 from trainer.traits import Traits
 
@@ -45,7 +45,8 @@ class CompiledModel(Traits):
             self.strategy, tf.distribute.MultiWorkerMirroredStrategy
         ):  # One worker must be able to read them.
             compile_internals.keep_totals_on_each_replica(model.metrics_variables)
-        self.names, self.latest = Names(model), Latest()
+        self.names = Names(model)
+        self.latest: dict[str, Any] = {}
         self.metrics = ModelMetrics(model, self.names, self.latest, reports_losses=overrides(model, "compute_loss"))
         self.step_logs: dict[bool, StepLogs] = {}
         """By `training`, for each pass that runs the model's own method."""
@@ -54,7 +55,9 @@ class CompiledModel(Traits):
         if self.step_logs or overrides(model, "test_step"):
             self.step_logs[False] = StepLogs(model, self.names, self.latest)
         # Checkpoints of earlier releases lack both. Their schedule went on, and their order did not.
-        self._steps_before = tf.Variable(_steps_taken(model), dtype=tf.int64, trainable=False)
+        self._steps_before = tf.Variable(
+            optimizers.steps_taken(model, self.takes_own_steps), dtype=tf.int64, trainable=False
+        )
         self._order_offset = tf.Variable(0, dtype=tf.int64, trainable=False)
         return model
 
@@ -136,7 +139,7 @@ class CompiledModel(Traits):
     def variable_groups(self) -> dict[str, list[Any]]:
         held = held_optimizers(self.model) if self.takes_own_steps else {}
         return {
-            **{f"optimizer/{key}": _state_of(optimizer) for key, optimizer in held.items()},
+            **{f"optimizer/{key}": optimizers.state_of(optimizer) for key, optimizer in held.items()},
             "metrics": compile_internals.compiled_holders(self.model),
             "step_logs": self.step_logs[True].last_values if self.takes_own_steps else [],
             "steps_before": [self._steps_before, self._order_offset],
@@ -145,8 +148,8 @@ class CompiledModel(Traits):
     def begin_run(self, resumes: bool) -> None:
         self.model.train_function = None  # A trace by an earlier `model.fit` would keep the optimizer's old variables.
         if not resumes:
-            self._steps_before.assign(_steps_taken(self.model))
-            self._order_offset.assign(_steps_taken(self.model))
+            for variable in (self._steps_before, self._order_offset):
+                variable.assign(optimizers.steps_taken(self.model, self.takes_own_steps))
 
     def end_run(self, history: Any) -> None:
         self.model.history = history
@@ -205,20 +208,6 @@ class CompiledModel(Traits):
 
 def overrides(model: keras.Model, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
-
-
-def _state_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """Without its rates, which follow the script and not the checkpoint."""
-    rates = {id(optimizer_internals.own_rate(part)) for part in parts_of(optimizer)}
-    return [variable for variable in optimizer.variables if id(variable) not in rates]
-
-
-def _steps_taken(model: keras.Model) -> int:
-    if model.optimizer is not None and compile_internals.is_for_other_weights(model.optimizer, model.weights):
-        return 0
-    optimizers = held_optimizers(model).values() if overrides(model, "train_step") else [model.optimizer]
-    members = [part for each in optimizers if each is not None for part in parts_of(each)]
-    return max((int(member.iterations.numpy()) for member in members), default=0)
 
 
 def _check_compiled(model: keras.Model) -> None:

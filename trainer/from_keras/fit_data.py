@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.backend import compile_internals
 from trainer.from_keras import batches
 
 _MOST_KEPT_BYTES = 256 << 20
@@ -32,7 +33,7 @@ class Split(NamedTuple):
         steps = steps if steps and steps > 0 else None
         if most := keras.config.max_steps_per_epoch():
             steps = min(steps or most, most)
-        x, y, sample_weight = parts
+        x, y, sample_weight = compile_internals.undistributed(parts[0]), *parts[1:]
         if _is_batched(x):
             for name, value in (("y", y), ("sample_weight", sample_weight)):
                 if value is not None:

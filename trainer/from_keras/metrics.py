@@ -12,16 +12,9 @@ from trainer.from_keras.names import Names
 from trainer.traits import FullNames
 
 
-class Latest:
-    """The model's metrics when they were last read. The Trainer resets them before Keras's callbacks would look."""
-
-    def __init__(self) -> None:
-        self.results: dict[str, Any] = {}
-        self.totals: list[tuple[Any, tf.Tensor]] = []
-
-
 class _Metrics:
-    def __init__(self, model: keras.Model, names: Names, latest: Latest) -> None:
+    def __init__(self, model: keras.Model, names: Names, latest: dict[str, Any]) -> None:
+        """`latest` is kept filled with the last `result` of any of the model's, under Keras's names."""
         self._model, self._names, self._latest = model, names, latest
 
     @property
@@ -32,15 +25,15 @@ class _Metrics:
         self._model.reset_metrics()
 
     def _named(self, results: dict[str, Any]) -> FullNames:
-        self._latest.results = results
-        self._latest.totals = [(each, read(each)) for metric in self._model.metrics for each in metric.variables]
+        self._latest.clear()
+        self._latest.update(results)
         return FullNames({self._names.steady(name): value for name, value in results.items()})
 
 
 class ModelMetrics(_Metrics):
     """All the metrics of a model as one. Which there are is only known at the first batch."""
 
-    def __init__(self, model: keras.Model, names: Names, latest: Latest, reports_losses: bool) -> None:
+    def __init__(self, model: keras.Model, names: Names, latest: dict[str, Any], reports_losses: bool) -> None:
         """`reports_losses` is whether Keras's running mean of each output's loss is in use."""
         super().__init__(model, names, latest)
         self._reports_losses = reports_losses
@@ -60,7 +53,7 @@ class ModelMetrics(_Metrics):
 class StepLogs(_Metrics):
     """What a model's own `train_step` or `test_step` returns. Variables hold it, so that checkpoints do too."""
 
-    def __init__(self, model: keras.Model, names: Names, latest: Latest) -> None:
+    def __init__(self, model: keras.Model, names: Names, latest: dict[str, Any]) -> None:
         super().__init__(model, names, latest)
         self._last: dict[str, tf.Variable] = {}
 

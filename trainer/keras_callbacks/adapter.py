@@ -1,23 +1,22 @@
 """Calls Keras's hooks, in Keras's order, from the Trainer's."""
 
-import collections
-import contextlib
 import math
 import numbers
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import attrs
 import keras
 
 from trainer.backend import callback_internals
-from trainer.backend.variables import Backup
 from trainer.callback import LoopCallback, Run
 from trainer.keras_callbacks import stock
-from trainer.keras_callbacks.rates import RateLink
+from trainer.keras_callbacks.group import Group
 from trainer.keras_callbacks.view import view_of
 from trainer.model.built import Built
+
+_NEVER = sys.maxsize
 
 
 @attrs.define
@@ -35,13 +34,6 @@ class _Place:
     bad_loss: float | None = None
 
 
-class _Copied(dict):
-    """Nothing changes it or its members, so the Trainer need not copy it again."""
-
-    def __deepcopy__(self, memo: Any) -> "_Copied":
-        return self
-
-
 class KerasCallbacks(LoopCallback):
     def __init__(
         self,
@@ -53,71 +45,35 @@ class KerasCallbacks(LoopCallback):
         """The arguments are those of `Model.fit`. `params` replace those that follow from the Trainer's."""
         self.callbacks = list(callbacks)
         self._initial_epoch, self._validation_freq, self._given_params = initial_epoch, validation_freq, params or {}
-        self._place = _Place(initial_epoch)
-
-    @property
-    def every(self) -> int:  # type: ignore[override]
-        """The one step after which `on_step` is due."""
-        place = self._place
-        return sys.maxsize if place.batch is None else place.epoch_start + place.batch + self._view.steps_per_execution
+        self.every = _NEVER
 
     def attach(self, built: Built, learner: Any) -> None:
         self._built, self._learner, self._view = built, learner, view_of(built, learner)
-        self._rates = RateLink(learner, self._view.uses_own_optimizer)
-        self._place = _Place(self._initial_epoch)
-        self._saved: dict[str, Any] = {}
-        self._states: dict[int, Any] = {}
+        self._place, self.every = _Place(self._initial_epoch), _NEVER
         self._epoch_logs: dict[str, Any] | None = None  # From validation until the epoch's end.
-        self._last_logs: dict[str, Any] = {}
         histories = [each for each in self.callbacks if isinstance(each, keras.callbacks.History)]
         self.history = histories[-1] if histories else keras.callbacks.History()
-        ranks: collections.Counter[str] = collections.Counter()
-        self._hosted: dict[str, stock.Hosted] = {}
-        for callback in self.callbacks if histories else [*self.callbacks, self.history]:
-            kind = type(callback).__name__
-            self._hosted[f"{kind}-{ranks[kind]}"] = stock.hosted(callback)
-            ranks[kind] += 1
+        self._group = Group(self.callbacks if histories else [*self.callbacks, self.history], self._view, learner)
 
     def get_state(self) -> dict[str, Any]:
-        """It is asked for around every hook, so only the callbacks that have been called since are read again."""
-        for each in self._hosted.values():
-            if id(each.callback) not in self._states:
-                self._states[id(each.callback)] = each.get_state(self._view.saved_name)
-        states = _Copied({key: self._states[id(each.callback)] for key, each in self._hosted.items()})
-        return {"place": attrs.asdict(self._place), "rates": dict(self._rates.assigned), "callbacks": states}
+        return {"place": attrs.asdict(self._place)} | self._group.get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._place, self._rates.assigned, self._saved = _Place(**state["place"]), state["rates"], state["callbacks"]
-        self._rates.apply()
+        self._place = _Place(**state["place"])
+        self._set_batch(self._place.batch)
+        self._group.set_state(state)
 
     def on_start(self, run: Run) -> None:
         model, length = self._view.model, self._learner.length
-        self._hosted = {key: each for key, each in self._hosted.items() if each.takes_part(run, self._learner)}
-        self._follows = {
-            phase: [each.callback for each in self._hosted.values() if each.follows_batches(phase)]
-            for phase in ("train", "test")
-        }
         epochs = length.max_epochs or math.ceil((length.steps or 1) / (length.epoch_steps or math.inf)) or 1
         verbose = int(run.settings["trainer"]["progress"])
         self.params = {"verbose": verbose, "epochs": epochs, "steps": length.epoch_steps} | self._given_params
         if not model.compiled:
             stock.choose_modes(self.callbacks, self._built.metrics)
         model.history, model.stop_training = self.history, False
-        resumes = bool(self._saved)
-        with contextlib.ExitStack() as stack:
-            if resumes:  # What `on_train_begin` did to the model, it did at the run's first start.
-                stack.enter_context(Backup(self._learner.variables().values()))
-            stack.enter_context(self._calling(run, keeps_rates=not resumes))
-            for each in self._hosted.values():
-                each.callback.set_model(model)
-                each.callback.set_params(self.params)
-            for key, each in self._hosted.items():
-                if key in self._saved:
-                    each.resume(self._saved[key], self._view.present_name)
-                else:
-                    each.begin()
-        self._saved, self._states = {}, {}
-        self._last_logs = {name: column[-1] for name, column in self.history.history.items() if column and resumes}
+        self._group.epoch = max(run.epoch - 1, 0) if self._place.epoch is None else self._place.epoch
+        self._group.begin(run, self.params)
+        self._last_logs = {name: column[-1] for name, column in self.history.history.items() if column and run.step}
         self._follow_backup(run)
 
     def _follow_backup(self, run: Run) -> None:
@@ -130,30 +86,37 @@ class KerasCallbacks(LoopCallback):
                 run.stop()
 
     def is_due_before_steps(self, run: Run) -> bool:
-        self._rates.apply()
-        return self._place.epoch is None or (self._place.batch is None and bool(self._follows["train"]))
+        self._group.rates.apply()
+        place, begins_batch = self._place, self._place.batch is None and bool(self._group.followers["train"])
+        if place.epoch is not None and begins_batch and not self._group.hears_batches_begin():
+            self._set_batch(run.step - place.epoch_start)  # Which spares each step a hook.
+            return False
+        return place.epoch is None or begins_batch
 
     def before_steps(self, run: Run) -> None:
         place = self._place
         if place.epoch is None:
-            place.epoch, place.epoch_start = run.epoch, run.step
-            self._call(run, "on_epoch_begin", place.first_epoch + place.epoch, {})
-        if self._follows["train"] or self._view.model.stop_training:  # Keras looks at that only after a batch.
-            place.batch = run.step - place.epoch_start
-            self._call_for_batch(run, "train", "begin", place.batch, {})
+            place.epoch, place.epoch_start, self._group.epoch = run.epoch, run.step, run.epoch
+            self._group.call(run, "on_epoch_begin", place.first_epoch + place.epoch, {})
+        if self._group.followers["train"] or self._view.model.stop_training:  # Keras looks at that only after a batch.
+            self._set_batch(run.step - place.epoch_start)
+            self._group.call_for_batch(run, "train", "begin", run.step - place.epoch_start, {})
 
     def on_step(self, run: Run) -> None:
         """Also at an epoch's end, where the last group of `steps_per_execution` batches may be short."""
-        batch, self._place.batch = self._place.batch, None
+        batch = self._place.batch
         if batch is not None:
+            self._set_batch(None)
             last = batch + self._view.steps_per_execution - 1
-            self._call_for_batch(run, "train", "end", last, self._with_bad_loss(self._view.step_logs(run.metrics)))
+            self._group.call_for_batch(
+                run, "train", "end", last, self._with_bad_loss(self._view.step_logs(run.metrics))
+            )
             if self._view.model.stop_training:
                 run.stop()
 
     def stops_at_bad_step(self, run: Run, loss: float) -> bool:
         is_spike = math.isfinite(loss) and run.settings["trainer"]["spike_factor"]
-        if is_spike or not self._terminators():
+        if is_spike or not self._group.terminators:
             return False
         self._place.bad_loss = math.nan if math.isfinite(loss) else loss
         return True
@@ -173,6 +136,8 @@ class KerasCallbacks(LoopCallback):
     def on_validation(self, run: Run) -> None:
         """Keras's epoch ends here where it can, as the model still has the weights that were scored."""
         if self._epoch_logs is not None:
+            if any(name.startswith("val_") for name in self._epoch_logs):  # The metrics now hold that pass.
+                self._view.note_metrics()
             for name, value in self._end_epoch(run, self._epoch_logs).items():
                 if name not in run.names and name != "step" and name.isprintable():
                     run.log(name, value)
@@ -184,11 +149,16 @@ class KerasCallbacks(LoopCallback):
     def on_end(self, run: Run) -> None:
         self.on_epoch_end(run)
         self._view.show_last_metrics()
-        self._call(run, "on_train_end", self._last_logs)
+        self._group.call(run, "on_train_end", self._last_logs)
 
     def on_close(self, run: Run, error: BaseException | None) -> None:
-        for each in self._hosted.values():
-            each.close()
+        self._group.close()
+        del self._built, self._learner, self._view, self._group  # The Trainer outlives the run.
+
+    def _set_batch(self, batch: int | None) -> None:
+        """`every` becomes the one step after which `on_step` is due."""
+        self._place.batch = batch
+        self.every = _NEVER if batch is None else self._place.epoch_start + batch + self._view.steps_per_execution
 
     def _ends_epoch(self, run: Run) -> bool:
         epoch = self._place.epoch
@@ -202,18 +172,16 @@ class KerasCallbacks(LoopCallback):
 
     def _training_logs(self, run: Run) -> dict[str, Any]:
         logs = self._with_bad_loss(self._view.logs(run.metrics))
+        self._view.note_metrics()
         self.on_step(run)
         if self._place.bad_loss is not None:
-            for callback in self._terminators():
-                if callback not in self._follows["train"]:
+            for callback in self._group.terminators:
+                if callback not in self._group.followers["train"]:
                     callback.on_train_batch_end(run.step - self._place.epoch_start - 1, logs=dict(logs))
         return logs
 
     def _with_bad_loss(self, logs: dict[str, Any]) -> dict[str, Any]:
         return logs if self._place.bad_loss is None else logs | {"loss": self._place.bad_loss}
-
-    def _terminators(self) -> list[Any]:
-        return [each.callback for each in self._hosted.values() if isinstance(each, stock.TerminateOnNaN)]
 
     def _validated(self, run: Run, evaluate: Callable[..., dict[str, float]]) -> tuple[dict[str, float], dict]:
         """The Trainer's results, and the logs that Keras makes of those of "val"."""
@@ -223,49 +191,29 @@ class KerasCallbacks(LoopCallback):
         def each_batch(index: int, run_batch: Callable[[], dict[str, float]]) -> bool:
             first = index - index % group
             if index == first:
-                self._call_for_batch(run, "test", "begin", first, {})
+                self._group.call_for_batch(run, "test", "begin", first, {})
             unfinished[:] = [(first + group - 1, self._view.logs(run_batch()))]
             if index == first + group - 1:
-                self._call_for_batch(run, "test", "end", *unfinished.pop())
+                self._group.call_for_batch(run, "test", "end", *unfinished.pop())
             return bool(unfinished) or not model.stop_evaluating
 
         model.stop_evaluating = False
-        self._call(run, "on_test_begin", {})
-        results = evaluate(each_batch if self._follows["test"] else None)
+        self._group.call(run, "on_test_begin", {})
+        results = evaluate(each_batch if self._group.followers["test"] else None)
         if unfinished:
-            self._call_for_batch(run, "test", "end", *unfinished.pop())
+            self._group.call_for_batch(run, "test", "end", *unfinished.pop())
         logs = self._view.logs({name[4:]: value for name, value in results.items() if name.startswith("val_")})
-        self._call(run, "on_test_end", dict(logs))
+        self._group.call(run, "on_test_end", dict(logs))
         return results, logs
 
     def _end_epoch(self, run: Run, logs: dict[str, Any]) -> dict[str, float]:
         """Returns the numbers that the callbacks have added to the logs."""
         place, logs = self._place, dict(sorted(logs.items()))
         given, number = set(logs), place.first_epoch + (place.epoch or 0)
-        self._call(run, "on_epoch_end", number, logs)
+        self._group.call(run, "on_epoch_end", number, logs)
         place.epoch, self._epoch_logs, self._last_logs = None, None, logs
         is_cut_short = place.first_epoch != self._initial_epoch and number + 1 >= self.params["epochs"]
         if self._view.model.stop_training or is_cut_short:
             run.stop()
         added = {name: value for name, value in logs.items() if name not in given}
         return {name: float(value) for name, value in added.items() if isinstance(value, numbers.Real)}
-
-    def _call(self, run: Run, hook: str, *arguments: Any) -> None:
-        listeners = [each.callback for each in self._hosted.values() if stock.overrides(each.callback, hook)]
-        if listeners:
-            self._states = {}  # A callback may change another.
-            with self._calling(run), self._view.with_last_metrics(hook == "on_epoch_end"):
-                for callback in listeners:
-                    getattr(callback, hook)(*arguments)
-
-    def _call_for_batch(self, run: Run, phase: str, moment: str, batch: int, logs: dict[str, Any]) -> None:
-        with self._calling(run):
-            for callback in self._follows[phase]:
-                self._states.pop(id(callback), None)
-                getattr(callback, f"on_{phase}_batch_{moment}")(batch, logs=logs)
-
-    @contextlib.contextmanager
-    def _calling(self, run: Run, keeps_rates: bool = True) -> Iterator[None]:
-        epoch = max(run.epoch - 1, 0) if self._place.epoch is None else self._place.epoch
-        with self._view.with_optimizer(run), self._rates.around_hook(run, epoch, keeps_rates):
-            yield

@@ -11,6 +11,7 @@ from trainer import traits
 from trainer.backend import callback_internals, files
 from trainer.callback import Run
 from trainer.keras_callbacks.attributes import Attributes
+from trainer.masking import masked
 
 Rename = Callable[[str], str]
 _Callback = keras.callbacks.Callback
@@ -102,11 +103,16 @@ class _CSVLogger(Hosted):
     def get_state(self, rename: Rename) -> dict[str, Any]:
         path, keys = self.callback.filename, self.callback.keys
         size = tf.io.gfile.stat(path).length if tf.io.gfile.exists(path) else 0
-        return super().get_state(rename) | {"size": size, "keys": keys and list(map(rename, keys))}
+        return super().get_state(rename) | {
+            "path": masked(path),
+            "size": size,
+            "keys": keys and list(map(rename, keys)),
+        }
 
     def resume(self, state: dict[str, Any], rename: Rename) -> None:
         logger, appends = self.callback, self.callback.append
-        if tf.io.gfile.exists(logger.filename) and tf.io.gfile.stat(logger.filename).length > state["size"]:
+        is_the_same_file = masked(logger.filename) == state["path"] and tf.io.gfile.exists(logger.filename)
+        if is_the_same_file and tf.io.gfile.stat(logger.filename).length > state["size"]:
             with tf.io.gfile.GFile(logger.filename, "rb") as file:
                 kept = file.read(state["size"])
             with files.replacing(logger.filename) as scratch, tf.io.gfile.GFile(scratch, "wb") as file:

@@ -60,6 +60,9 @@ class View:
     def with_last_metrics(self, shown: bool) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
+    def note_metrics(self) -> None:
+        pass
+
     def show_last_metrics(self) -> None:
         pass
 
@@ -68,15 +71,15 @@ class _CompiledView(View):
     def __init__(self, built: Built, module: CompiledModel, learner: Any) -> None:
         super().__init__(built)
         self._module = module
-        self._totals: list[tuple[Any, Any]] = []
+        self._last_pass = Backup([])
         self.steps_per_execution = self.model.steps_per_execution
         parts = {id(part) for each in held_optimizers(self.model).values() for part in parts_of(each)}
         self.uses_own_optimizer = all(id(member.pattern) in parts for member in learner.optimizers.members)
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
         """A metric's vector or matrix is one entry again."""
-        logs, self._totals = super().logs(values), self._module.latest.totals
-        for name, value in self._module.latest.results.items():
+        logs = super().logs(values)
+        for name, value in self._module.latest.items():
             if np.ndim(value):
                 steady = self._module.names.steady(name)
                 logs = {key: each for key, each in logs.items() if not key.startswith(f"{steady}/")}
@@ -106,10 +109,12 @@ class _CompiledView(View):
                 self.show_last_metrics()
             yield
 
+    def note_metrics(self) -> None:
+        """Call it while they hold a whole pass. The Trainer resets them at once, and `fit` only at the next epoch."""
+        self._last_pass = Backup(self._module.metrics.variables)
+
     def show_last_metrics(self) -> None:
-        """Under `fit` they hold the last pass's totals until the next epoch begins."""
-        for variable, value in self._totals:
-            variable.assign(value)
+        self._last_pass.restore()
 
 
 class _Models(keras.Model):

@@ -1,0 +1,100 @@
+"""The Keras callbacks of one run: calling a hook on all of them, and their state."""
+
+import collections
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import keras
+
+from trainer.backend.variables import Backup
+from trainer.callback import Run
+from trainer.keras_callbacks import stock
+from trainer.keras_callbacks.rates import RateLink
+from trainer.keras_callbacks.view import View
+
+
+class _Copied(dict):
+    """Nothing changes it or its members, so the Trainer need not copy it again."""
+
+    def __deepcopy__(self, memo: Any) -> "_Copied":
+        return self
+
+
+class Group:
+    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], view: View, learner: Any) -> None:
+        self._view, self._learner = view, learner
+        self.rates = RateLink(learner, view.uses_own_optimizer)
+        self.epoch = 0
+        """The run's epoch that the hooks are about, for a schedule that goes by epochs."""
+        self.followers: dict[str, list[Any]] = {}
+        """For "train" and "test", those that are called around each batch."""
+        self._hosted: dict[str, stock.Hosted] = {}
+        ranks: collections.Counter[str] = collections.Counter()
+        for callback in callbacks:
+            kind = type(callback).__name__
+            self._hosted[f"{kind}-{ranks[kind]}"] = stock.hosted(callback)
+            ranks[kind] += 1
+        self._saved: dict[str, Any] = {}
+        self._states: dict[int, Any] = {}
+
+    @property
+    def terminators(self) -> list[Any]:
+        return [each.callback for each in self._hosted.values() if isinstance(each, stock.TerminateOnNaN)]
+
+    def get_state(self) -> dict[str, Any]:
+        """It is asked for around every hook, so only the callbacks that have been called since are read again."""
+        for each in self._hosted.values():
+            if id(each.callback) not in self._states:
+                self._states[id(each.callback)] = each.get_state(self._view.saved_name)
+        states = _Copied({key: self._states[id(each.callback)] for key, each in self._hosted.items()})
+        return {"rates": dict(self.rates.assigned), "callbacks": states}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """The callbacks get theirs in `begin`."""
+        self.rates.assigned, self._saved = state["rates"], state["callbacks"]
+        self.rates.apply()
+
+    def begin(self, run: Run, params: dict[str, Any]) -> None:
+        self._hosted = {key: each for key, each in self._hosted.items() if each.takes_part(run, self._learner)}
+        for phase in ("train", "test"):
+            self.followers[phase] = [each.callback for each in self._hosted.values() if each.follows_batches(phase)]
+        # What `on_train_begin` does to the model, a resumed run has had at its first start.
+        unchanged = Backup(self._learner.variables().values() if self._saved else ())
+        with unchanged, self._calling(run, keeps_rates=not self._saved):
+            for each in self._hosted.values():
+                each.callback.set_model(self._view.model)
+                each.callback.set_params(params)
+            for key, each in self._hosted.items():
+                if key in self._saved:
+                    each.resume(self._saved[key], self._view.present_name)
+                else:
+                    each.begin()
+        self._saved, self._states = {}, {}
+
+    def call(self, run: Run, hook: str, *arguments: Any) -> None:
+        listeners = [each.callback for each in self._hosted.values() if stock.overrides(each.callback, hook)]
+        if listeners:
+            self._states = {}  # A callback may change another.
+            with self._calling(run), self._view.with_last_metrics(hook == "on_epoch_end"):
+                for callback in listeners:
+                    getattr(callback, hook)(*arguments)
+
+    def call_for_batch(self, run: Run, phase: str, moment: str, batch: int, logs: dict[str, Any]) -> None:
+        with self._calling(run):
+            for callback in self.followers[phase]:
+                self._states.pop(id(callback), None)
+                getattr(callback, f"on_{phase}_batch_{moment}")(batch, logs=logs)
+
+    def hears_batches_begin(self) -> bool:
+        hooks = ("on_train_batch_begin", "on_batch_begin")
+        return any(stock.overrides(callback, hook) for callback in self.followers["train"] for hook in hooks)
+
+    def close(self) -> None:
+        for each in self._hosted.values():
+            each.close()
+
+    @contextlib.contextmanager
+    def _calling(self, run: Run, keeps_rates: bool = True) -> Iterator[None]:
+        with self._view.with_optimizer(run), self.rates.around_hook(run, self.epoch, keeps_rates):
+            yield
