@@ -1,6 +1,8 @@
 """The one set-up of every verb: it seeds, builds, loads the model's state, and only then calls `data`."""
 
 import contextlib
+import inspect
+import itertools
 import zlib
 from collections.abc import Callable
 from typing import Any, Self
@@ -152,7 +154,11 @@ class Setup(contextlib.ExitStack):
 
         def make() -> tuple[Any, seeds.Draws]:
             with seeds.for_data(seed) as draws, pytorch.seeded_by(seed):
-                return self._module.data(split), draws
+                data = self._module.data(split)
+                if inspect.isgeneratorfunction(self._module.data):  # Its body must split the rows under this seed too.
+                    first = list(itertools.islice(data, 1))
+                    data = itertools.chain(first, data) if first else None
+                return data, draws
 
         with self.checks.around_data(self._trains and bool(settings.callbacks)):
             data, draws = make()
