@@ -165,17 +165,14 @@ class Backup:
         self.restore()
 
 
-preserved = Backup
-
-
 def _local_parts(variable: Any) -> list[Any]:
     return variable.local if isinstance(variable, Partitioned) else [variable]
 
 
 def made_locally(everything: bool = False) -> contextlib.AbstractContextManager:
-    """Variables made in here are plain mirrored ones, of which each replica writes only its own copy.
+    """Variables made in here are mirrored with no aggregation, so each replica writes only its own copy.
 
-    `traced/replicas.py` keeps the copies equal, so TensorFlow need not stop the replicas to agree at each write.
+    `traced/replicas.py` keeps the copies equal, so TensorFlow need not all-reduce at each write.
     Without `everything`, a variable that is not trained keeps the aggregation that its maker asked for.
     """
     return tf.variable_creator_scope(functools.partial(_make_locally, everything))
