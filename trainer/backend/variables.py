@@ -169,23 +169,25 @@ def _local_parts(variable: Any) -> list[Any]:
     return variable.local if isinstance(variable, Partitioned) else [variable]
 
 
-def made_locally(everything: bool = False) -> contextlib.AbstractContextManager:
+def made_locally(everything: bool = False, but_not_metrics: bool = False) -> contextlib.AbstractContextManager:
     """Variables made in here are mirrored with no aggregation, so each replica writes only its own copy.
 
     `traced/replicas.py` keeps the copies equal, so TensorFlow need not all-reduce at each write.
     Without `everything`, a variable that is not trained keeps the aggregation that its maker asked for.
+    `but_not_metrics` leaves those as Keras makes them, so that `model.evaluate` still adds up all replicas.
     """
-    return tf.variable_creator_scope(functools.partial(_make_locally, everything))
+    return tf.variable_creator_scope(functools.partial(_make_locally, everything, but_not_metrics))
 
 
-def _make_locally(everything: bool, create: Callable, **options: Any) -> Any:
+def _make_locally(everything: bool, but_not_metrics: bool, create: Callable, **options: Any) -> Any:
     sums = False
-    if options.get("synchronization") == tf.VariableSynchronization.ON_READ:  # A metric's.
+    is_a_metrics = options.get("synchronization") == tf.VariableSynchronization.ON_READ
+    if is_a_metrics and not but_not_metrics:
         sums = options.get("aggregation") == tf.VariableAggregation.SUM
         options["synchronization"] = tf.VariableSynchronization.AUTO
         options["trainable"] = False
         options["aggregation"] = tf.VariableAggregation.NONE
-    elif everything or options.get("trainable") is not False:
+    elif not is_a_metrics and (everything or options.get("trainable") is not False):
         options["aggregation"] = tf.VariableAggregation.NONE
     if tf.is_symbolic_tensor(options.get("initial_value")):
         variable = create(**options)

@@ -10,6 +10,7 @@ import tensorflow as tf
 
 from trainer.backend.variables import Backup, copies, is_seed, read
 from trainer.data import Stream
+from trainer.fitting import own_step
 from trainer.fitting.compiling import CompiledLoop, compile_loop
 from trainer.messages import warn
 from trainer.model.loss_scaling import LossScaling
@@ -56,6 +57,8 @@ class Learner:
     @property
     def counts_tokens(self) -> bool:
         """Whether the loss has a value for each token. The weight of its first term is then a count of tokens."""
+        if self._built.traits.takes_own_steps:
+            return False
         value = terms_of(self.trace.result[self.optimizers.groups[0].loss])[0].value
         shape = value.values.shape if isinstance(value, Weighted) else value.shape
         if shape.rank not in (2, 3) or shape[1] == 1 or (shape.rank == 3 and shape[2] != 1):
@@ -140,7 +143,10 @@ class Learner:
 
     @contextlib.contextmanager
     def averaged(self, may_be_changed: bool) -> Iterator[None]:
-        """Inside it the model has its averaged weights."""
+        """Inside it the model has its averaged weights, unless it takes its own steps."""
+        if self._built.traits.takes_own_steps:
+            yield
+            return
         pairs = self.optimizers.averages()
         with Backup(weight for weight, _ in pairs):
             self.take_averages()
@@ -153,6 +159,8 @@ class Learner:
                 )
 
     def _make_scaling(self) -> LossScaling | None:
+        if self._built.traits.takes_own_steps:
+            return None
         if self.optimizers.scaling:
             return LossScaling(*self.optimizers.scaling)
         if any(layer.compute_dtype == "float16" for layer in self._built.layers):
@@ -160,6 +168,8 @@ class Learner:
         return None
 
     def _compile(self) -> CompiledLoop:
+        if self._built.traits.takes_own_steps:
+            return own_step.compile_loop(self._setup, self.trace, self.optimizers, self.length)
         rules = Rules(self._setup.settings.clip_norm, self.spikes, self._meter)
         return compile_loop(self._setup, self.trace, self.optimizers, self.length, self.scaling, rules)
 
@@ -180,6 +190,9 @@ def make_learner(
     """`trainable` and `saved_names` are from a checkpoint. Flags go by position, so every layer is built first."""
     settings, built, checks = setup.settings, setup.built, setup.checks
     length = length or length_of_run(settings, stream)
+    if built.traits.takes_own_steps:
+        own_step.refuse_what_needs_our_step(settings, is_a_range_test=replace_schedule)
+        return Learner(setup, stream, *own_step.traced(setup, stream, trainable, length), length)
     trace = setup.trace(stream, training=True, watched=True)
     if trainable is not None:
         built.trainable_flags().set_state(trainable)

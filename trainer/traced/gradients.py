@@ -126,10 +126,8 @@ class Gradients:
             return self._accumulator.term_weights()
         if not xla and not tf.is_tensor(share.spare_rows):  # With spare rows, cores are in different branches.
             return None
-        backup = Backup(self._replicas.written)
-        weights = self._replicas.summed(self._own_weights, share)
-        self._replicas.restore(backup)
-        return weights
+        with self._replicas.undone():
+            return self._replicas.summed(self._own_weights, share)
 
     def _of_share(
         self, groups: Sequence[Group], share: Share, weights: tf.Tensor | None

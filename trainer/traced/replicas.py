@@ -5,7 +5,7 @@ number of devices.
 """
 
 import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import keras
@@ -47,7 +47,7 @@ class Replicas:
         """Whether a replica's write reaches only its own copy."""
         if self.count == 1 or not self._strategy.extended.variable_created_in_scope(raw(variable)):
             return False
-        return raw(variable).aggregation == tf.VariableAggregation.NONE
+        return raw(variable).aggregation == tf.VariableAggregation.NONE or _is_summed_on_read(variable)
 
     def each(self, function: Callable, *arguments: Any) -> Any:
         if self._strategy is None:
@@ -149,9 +149,13 @@ class Replicas:
 
         tf.distribute.get_replica_context().merge_call(for_all, args=(index, list(branches)))
 
-    def restore(self, backup: Backup) -> None:
-        """On a replica. It writes all copies at once, as a variable with an aggregation would add up the writes."""
-        tf.distribute.get_replica_context().merge_call(lambda _, backups: self.first(backups).restore(), args=(backup,))
+    @contextlib.contextmanager
+    def undone(self) -> Iterator[None]:
+        """On a replica: restores `written` on leaving, across replicas, as an aggregation would add up their writes."""
+        context = tf.distribute.get_replica_context()
+        backup = context.merge_call(lambda _: Backup(self.written))
+        yield
+        context.merge_call(lambda _: backup.restore())
 
     def _change(self, variable: Any, old: tf.Tensor, share: Share) -> tf.Tensor:
         """Candidates along a new first axis, of which the largest is taken once they are summed over replicas.
@@ -165,6 +169,8 @@ class Replicas:
             change = tf.cast(change, tf.int64)
         if is_total(variable):
             return self.if_counted(change, share)[None]
+        if _is_summed_on_read(variable):
+            return self.if_counted(change, share)[None] / self.count
         busy = self.count
         if tf.is_tensor(share.busy):  # An idle replica ran on padding, and may hold NaN.
             change, busy = self.if_counted(change, share), tf.reduce_sum(tf.cast(share.busy, change.dtype))
@@ -198,6 +204,13 @@ class Replicas:
             for place, total in zip(places, sums, strict=True):
                 flat[place] = total
         return tf.nest.pack_sequence_as(structure, flat)
+
+
+def _is_summed_on_read(variable: Any) -> bool:
+    """A metric made in the user's own scope. Each copy holds an equal part of the total, as after a restore."""
+    variable = raw(variable)
+    is_on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
+    return is_on_read and variable.aggregation == tf.VariableAggregation.SUM and variable.dtype.is_floating
 
 
 def has_collectives(layers: Sequence[Any], graph: tf.Graph | None) -> bool:
