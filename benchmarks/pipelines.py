@@ -73,6 +73,8 @@ def main(scratch):
         source = tf_data.open_pipeline(dataset, "data", 0, training=True, float64=False)
         seeded = functools.partial(read, source.read, START)
         plain = functools.partial(read, iterators.one_pass, dataset.prefetch(tf.data.AUTOTUNE))
+        seeded()  # The first pass makes the copy.
+        plain()
         row(title, ratio(seeded, plain, ROUNDS))
 
     header("Resuming", "time at ten times the position (quartiles)")

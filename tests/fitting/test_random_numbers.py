@@ -10,6 +10,7 @@ import pytest
 import tensorflow as tf
 from helpers import Ids, Net, crash, fit, regression, trainer, weights
 from pytest import approx
+from streams import drawn
 
 from callbacks import Lambda
 from trainer.backend import seeds
@@ -95,9 +96,9 @@ def test_data_may_call_the_trainer_on_python_input():
 
 
 def test_hooks_draw_the_same_after_a_resume():
-    def drawing(drawn):
+    def drawing(found):
         def hook(run):
-            drawn[run.step] = [float(draw(1)[0]) for draw in DRAWS.values()]
+            found[run.step] = [float(draw(1)[0]) for draw in DRAWS.values()]
 
         return {"callbacks": [Lambda(on_step=hook, every=1)], "max_steps": 4}
 
@@ -118,3 +119,16 @@ def test_a_seed_at_the_top_of_a_script_fixes_each_run_in_it():
     with seeds.left_as_found():
         first, second = script()
         assert script() == [first, second] and first != second
+
+
+def test_a_hook_may_read_the_training_dataset_and_call_the_trainer_and_the_run_is_the_same():
+    def data():
+        return drawn().map(tf.negative, 2).batch(1)
+
+    def hook(run):
+        assert len(list(shared)) == 7
+        assert len(trainer().predict(run.module, shared, call=lambda batch: batch)) == 7
+
+    options = {"max_epochs": 2, "validate_every": 1}
+    history = fit(Ids(shared := data()), callbacks=[Lambda(on_step=hook, every=5)], **options).history
+    assert history == fit(Ids(data), **options).history
