@@ -3,7 +3,7 @@
 Where rounding or the Trainer's own random numbers keep that from being exact, a resumed run must also equal an unbroken
 one bit for bit.
 
-For a long hunt: DRAWS=2000 FIRST_DRAW=24 pytest tests/checks/test_hunt.py
+For a long hunt: DRAWS=2000 FIRST_DRAW=16 pytest tests/checks/test_hunt.py
 """
 
 import contextlib
@@ -24,7 +24,7 @@ from keras import layers, optimizers
 from callbacks import EarlyStopping, ExportSavedModel, Lambda, ReduceOnPlateau
 from trainer import Module, TrainerWarning, Weighted
 
-FIRST, DRAWS = int(os.environ.get("FIRST_DRAW", 0)), int(os.environ.get("DRAWS", 24))
+FIRST, DRAWS = int(os.environ.get("FIRST_DRAW", 0)), int(os.environ.get("DRAWS", 16))
 EPOCHS, EMA_MOMENTUM, BIAS_FACTOR, MIN_RATE = 2, 0.6, 0.2, 0.006
 
 

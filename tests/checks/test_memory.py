@@ -5,7 +5,7 @@ import numpy as np
 from helpers import Mean, trainer
 from pytest import approx
 
-from trainer import Trainer
+from trainer import Trainer, recomputed
 
 WIDTH, ROWS = 64, 512
 
@@ -49,3 +49,11 @@ def test_a_recurrent_layer_keeps_each_step():
     memory = trainer(batch_size=ROWS).check(Stack(lambda: [keras.layers.LSTM(8)], (50, 1))).memory
     states = 4 * ROWS * 50 * 8
     assert 6 * states < memory.activations < 30 * states  # Four gates, the cell and the output, at the least.
+
+
+def test_recomputed_blocks_keep_only_their_inputs():
+    def blocks():
+        return [recomputed(keras.Sequential([keras.layers.Dense(WIDTH, "tanh") for _ in range(4)])) for _ in range(4)]
+
+    outputs = trainer(batch_size=ROWS).check(Stack(blocks)).memory.activations / (4 * ROWS * WIDTH)
+    assert 7 <= outputs <= 11  # Three inputs and one block's four outputs, where all sixteen would be kept.

@@ -59,3 +59,13 @@ def test_each_verb_tells_of_other_hyperparameters(verb, arguments):
     fit(Scaled(2.0), run_dir="run")
     with pytest.warns(TrainerWarning, match="scale was 2.0 and is now 3.0"):
         getattr(trainer(run_dir="run"), verb)(Scaled(3.0), *arguments)
+
+
+def test_predict_says_what_it_cannot_do():
+    fit(module := Mean([1.0]))
+    with pytest.raises(TypeError, match="dense tensors with rows"):
+        trainer().predict(module, [1.0], call=tf.reduce_sum)
+    with pytest.raises(TypeError, match="takes the place of model="):
+        trainer().predict(module, [1.0], model="a", call=abs)
+    with pytest.raises(ValueError, match="has one model"):
+        trainer().predict(module, [1.0], model="a")

@@ -21,12 +21,12 @@ _ALLOCATE_NOTHING = {"Placeholder", "ReadVariableOp", "Const"}
 _READ_NO_VALUES = {"Shape", "ShapeN", "Size", "Rank"}
 
 
-def estimate(setup: Setup, learner: Learner, stream: Stream, replicas: int | None = None, batch: Any = None) -> Memory:
-    """`replicas` is for a count other than the present one. `batch` is a global one, by default the stream's next."""
+def estimate(setup: Setup, learner: Learner, stream: Stream, replicas: int | None = None) -> Memory:
+    """`replicas` is for a count other than the present one."""
     built, settings = setup.built, setup.settings
     replicas = replicas or built.hardware.replicas
-    batch = stream.peek() if batch is None else batch
-    specs = tf.nest.map_structure(lambda leaf: _share_of(leaf, replicas), batch)
+    usual_rows = stream.batch_size if stream.length != 1 else None  # The next batch may be short, or one host's.
+    specs = tf.nest.map_structure(lambda leaf: _share_of(leaf, usual_rows, replicas), stream.peek())
     dense = [spec for spec in tf.nest.flatten(specs) if isinstance(spec, tf.TensorSpec) and spec.shape.rank]
     trained = unique(weight for group in learner.optimizers.groups for weight in group.variables)
     slots = list(learner.optimizers.variables().values())
@@ -48,9 +48,9 @@ def layer_sizes(built: Built) -> list[LayerSize]:
     ]
 
 
-def _share_of(leaf: Any, replicas: int) -> tf.TypeSpec:
+def _share_of(leaf: Any, usual_rows: int | None, replicas: int) -> tf.TypeSpec:
     if not tf.is_tensor(leaf) or isinstance(leaf, tf.Tensor):
-        rows = [math.ceil(size / replicas) for size in leaf.shape[:1]]
+        rows = [math.ceil((usual_rows or size) / replicas) for size in leaf.shape[:1]]
         return tf.TensorSpec([*rows, *leaf.shape[1:]], leaf.dtype)
     return tf.type_spec_from_value(leaf)
 
