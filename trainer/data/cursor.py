@@ -31,11 +31,11 @@ class Cursor:
     def fetch(self) -> Batch | None:
         """The next batch, or None at the end of a pass. This is the slow part; give its result to `count`."""
         source = self._source
-        source.numbers.renew()
+        source.numbers.activate()
         if self._pass is None:
             self._pass = source.read(self.place) if self._limit is None else self._first_batches()
         found = next(self._pass, None)
-        source.numbers.show_life()
+        source.numbers.heartbeat()
         if found is None:
             self._pass = None
             self._check_end()

@@ -105,9 +105,9 @@ class Prefetcher:
 
         def is_settled() -> bool:
             if self._abandoned or self._source.numbers.seems_stuck:
-                self._source.numbers.take_away()
+                self._source.numbers.deactivate()
                 return True
-            return not self._busy and not self._source.numbers.is_in_place
+            return not self._busy and not self._source.numbers.is_active
 
         self._wait(is_settled)
 
@@ -134,7 +134,7 @@ class Prefetcher:
         if self._thread.ident is None:
             self._thread.start()
         self._thread.join(_SHORT_WAIT)
-        self._source.numbers.take_away()
+        self._source.numbers.deactivate()
         self.ready.clear()
         self.taken = []
         self.snapshot = None
@@ -154,7 +154,7 @@ class Prefetcher:
     def _wake(self) -> None:
         if not self._busy and (self._jobs or self._should_read()):
             self._busy = True
-            self._source.numbers.show_life()
+            self._source.numbers.heartbeat()
             self._changed.notify_all()
             if self._thread.ident is None:
                 self._thread.start()

@@ -165,7 +165,7 @@ class Source(abc.ABC):
 
     def reseed(self, *numbers: int) -> None:
         """Makes the draws from `np.random` and `random` that follow depend on these numbers alone."""
-        self.numbers.renew()
+        self.numbers.activate()
         seeds.reseed(*self.seeds_for(*numbers))
 
 
