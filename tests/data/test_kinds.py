@@ -170,6 +170,22 @@ def test_data_is_called_again_for_each_pass_and_splits_in_the_same_way():
     assert fit(Split(), run_dir="run", **options).history == history
 
 
+def test_data_that_yields_splits_in_the_same_way_too_and_may_lack_a_split():
+    class Split(Ids):
+        def data(self, split):
+            rows = np.random.permutation(20)
+            yield from rows[:19] if split == "train" else rows[19:]
+
+    class Unvalidated(Ids):
+        def data(self, split):
+            if split == "train":
+                yield 3
+
+    history = fit(Split(), batch_size=19, max_epochs=2).history
+    assert 19 * np.array(history["id"]) + history["val_id"] == approx([190, 190])
+    assert fit(Unvalidated(), batch_size=1).history["id"] == [3]
+
+
 def test_endless_generators_train_by_steps_and_validate_on_their_first_batches():
     def endless():
         return (np.float32([step]) for step in itertools.count())
@@ -246,6 +262,12 @@ def test_a_list_of_records_and_text_and_a_buffer_that_is_filled_again(opened):
     assert (batch["word"].numpy().tolist(), batch["count"].numpy().tolist()) == ([b"a", "é\0".encode()], [0, 1])
     buffer = np.zeros(1)
     assert read(opened(lambda: Items(2, lambda i: np.add(0, i, out=buffer)), "val"), 1) == [[[0], [1], "end"]]
+
+
+def test_ragged_rows_of_any_depth(opened):
+    rows = [[["a"], []], [], [["b", "c"]], [[], ["d"], ["e"]]]
+    ids, batch = opened(lambda: (np.arange(4), tf.ragged.constant(rows)), batch_size=4).peek()
+    assert batch.to_list() == tf.ragged.constant([rows[i] for i in ids]).to_list()
 
 
 def test_randomness_that_no_seed_reaches_is_told_of():

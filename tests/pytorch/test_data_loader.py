@@ -45,7 +45,7 @@ class Augmented(data.Dataset):
 
 LOADERS = {
     "shuffled": lambda: data.DataLoader(Augmented(), shuffle=True),
-    "in processes": lambda: data.DataLoader(Augmented(), shuffle=True, num_workers=1),
+    "in processes": lambda: data.DataLoader(Augmented(), shuffle=True, num_workers=1, persistent_workers=True),
     "with a generator": lambda: data.DataLoader(Augmented(), shuffle=True, generator=torch.Generator().manual_seed(1)),
     "no loader": Augmented,
 }

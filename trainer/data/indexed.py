@@ -59,7 +59,8 @@ class Indexed(Source):
             whole = indices[first : first + order.size]
             own = whole[self._own.rows(len(whole))]
             rows = own if len(own) else whole[:1]
-            batch = collate.tensors(self._load(rows))
+            with tf.device("CPU:0"):
+                batch = collate.tensors(self._load(rows))
             if self.spec is None:
                 self._learn_from(batch, rows)
             yield OwnRows(tf.nest.flatten(batch), own, len(whole))

@@ -118,6 +118,8 @@ class IterableSource(Source):
         self._reseed(passes)
         if hugging_face.is_stream(data):
             data = copy.copy(data)  # A state that it has loaded would stick.
+        if self._loader and data.persistent_workers and not own_state.of(data):
+            data = copy.copy(data)  # Workers that outlive a pass would keep RNGs that no checkpoint holds.
         if self._loader:
             self._loader.begin(epoch)
         elif hasattr(data, "set_epoch"):

@@ -168,12 +168,7 @@ def _differs_in_rows_alone(spec: tf.TypeSpec) -> bool:
 
 
 def box(batches: list[list[Any]]) -> list[tf.Tensor]:
+    """The bare op takes a fifth of the time of `tf.experimental.Optional`."""
     with tf.device(HOST):
-        return [tf.raw_ops.Pack(values=[_boxed(leaves) for leaves in batches])]
-
-
-def _boxed(leaves: list[Any]) -> tf.Tensor:
-    if all(isinstance(leaf, tf.Tensor) for leaf in leaves):  # The bare op takes a fifth of the time.
-        return tf.raw_ops.OptionalFromValue(components=leaves)
-    box = tf.experimental.Optional.from_value(tuple(leaves))  # It would stack a list.
-    return tf.nest.flatten(box, expand_composites=True)[0]
+        parts = [tf.nest.flatten(leaves, expand_composites=True) for leaves in batches]
+        return [tf.raw_ops.Pack(values=[tf.raw_ops.OptionalFromValue(components=each) for each in parts])]

@@ -6,6 +6,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.data.arrays import Rules, missing
+from trainer.data.source import with_rows
 from trainer.data.stream import checksum, to_floatx
 
 
@@ -39,7 +40,7 @@ class SparseColumn:
     def __init__(self, name: str, tensor: tf.SparseTensor) -> None:
         self.name = name
         self._indices, self._values = tensor.indices.numpy(), tensor.values.numpy()
-        self._shape = tensor.dense_shape.numpy()
+        self._shape, self._dtype = tensor.dense_shape.numpy(), tensor.dtype
         self._splits = np.searchsorted(self._indices[:, 0], np.arange(len(self) + 1))
 
     def __len__(self) -> int:
@@ -50,7 +51,7 @@ class SparseColumn:
         indices = self._indices[entries]
         indices[:, 0] = np.repeat(np.arange(len(rows)), lengths)
         shape = np.array([len(rows), *self._shape[1:]], np.int64)
-        return tf.SparseTensor(tf.constant(indices), tf.constant(self._values[entries]), tf.constant(shape))
+        return tf.SparseTensor(tf.constant(indices), tf.constant(self._values[entries], self._dtype), tf.constant(shape))
 
     def checksum(self) -> int:
         return checksum([self._indices, self._values])
@@ -59,16 +60,24 @@ class SparseColumn:
 class RaggedColumn:
     def __init__(self, name: str, tensor: tf.RaggedTensor) -> None:
         self.name = name
-        self._tensor = tensor
+        self._values = tensor.flat_values.numpy()
+        self._splits = [splits.numpy() for splits in tensor.nested_row_splits]
+        self._spec = with_rows(tensor)
 
     def __len__(self) -> int:
-        return int(self._tensor.nrows())
+        return len(self._splits[0]) - 1
 
     def read(self, rows: np.ndarray) -> tf.RaggedTensor:
-        return tf.gather(self._tensor, rows)
+        """NumPy does this several times as fast as `tf.gather`."""
+        nested = []
+        for splits in self._splits:
+            rows, lengths = _entries(splits, rows)
+            nested.append(np.append(0, np.cumsum(lengths)).astype(splits.dtype))
+        parts = [tf.constant(self._values[rows], self._spec.dtype), *map(tf.constant, nested)]
+        return tf.nest.pack_sequence_as(self._spec, parts, expand_composites=True)
 
     def checksum(self) -> int:
-        return checksum(self._tensor)
+        return checksum([self._values, *self._splits])
 
 
 def _entries(splits: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -84,8 +84,9 @@ class Form:
         if self.layout == "boxed":
             with tf.device("CPU:0"):
                 box = [tf.gather(tensors[0], index)]
-                spec = tf.OptionalSpec(self.spec)
-                return tf.nest.pack_sequence_as(spec, box, expand_composites=True).get_value()
+                spec = tf.OptionalSpec(tuple(tf.nest.flatten(self.spec, expand_composites=True)))
+                parts = tf.nest.pack_sequence_as(spec, box, expand_composites=True).get_value()
+                return tf.nest.pack_sequence_as(self.spec, parts, expand_composites=True)
         if self.layout == "gathered":
             *tensors, order = tensors
             index = tf.gather(order, index)
