@@ -49,7 +49,7 @@ def of_every_kind(batch):
 
 @pytest.mark.parametrize("mode", ["graph", "eager"])
 def test_every_kind_of_draw_has_its_distribution_and_resumes(mode):
-    options = {"optimizer": sgd(0.1), "max_epochs": 3, "compile": mode}
+    options = {"optimizer": sgd(0.1), "max_epochs": 3, "compile": mode, "checkpoint_every": 1}
     expected = fit(whole := Drawing(of_every_kind), **options)
     means = {"noise": 3, "variance": 4, "uniform": 3, "whole": 3, "gamma": 3, "poisson": 3}
     for name, mean in (means | {"categorical": 0.75, "dropout": 0.75}).items():
@@ -136,3 +136,15 @@ def test_a_gradient_penalty_through_a_normalization_has_the_true_gradient(kind):
     fit(module := Penalized(x), optimizer=sgd(1.0))
     gradient = [(slope(start + step) - slope(start - step)) / 2e-3 for step in 1e-3 * np.eye(3)]
     np.testing.assert_allclose(start - module.model.w.numpy(), gradient, rtol=1e-3, atol=1e-4)
+
+
+def test_noise_in_an_update_is_the_same_on_any_replicas_and_resumes():
+    def update(step):
+        step.apply([gradient + tf.random.normal([]) for gradient in step.gradients()])
+
+    options = {"optimizer": sgd(0.1), "max_epochs": 3, "update": update, "checkpoint_every": 1}
+    expected = fit(whole := Mean([0.0, 0.0]), **options)
+    crash(Mean([0.0, 0.0]), 2, run_dir="run", devices=2, **options)
+    resumed = Mean([0.0, 0.0])
+    assert_same_run(resumed, fit(resumed, run_dir="run", devices=2, **options), whole, expected, 1e-6)
+    assert [copy.numpy() for copy in resumed.model.w.value.values] == [resumed.w] * 2 and resumed.w != 0
