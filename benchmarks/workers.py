@@ -1,4 +1,4 @@
-"""Times two local workers: against one on an input that waits, and the share of a small run spent agreeing."""
+"""Times two local workers: against one on an input that waits, and a small run's share of control messages."""
 
 import json
 import statistics
@@ -17,7 +17,7 @@ from works import WORKS
 
 from callbacks import Lambda
 from trainer import Sharded, Trainer
-from trainer.backend import exchange, patching
+from trainer.backend import patching, workers
 
 BATCH, STEPS, WAIT = 32, 80, 0.002  # The last is seconds for each example.
 
@@ -42,17 +42,17 @@ def from_python(shard):
 
 
 def epochs(data):
-    """The seconds that each epoch but the first took, and those of them that went on agreeing."""
+    """The seconds that each epoch but the first took, and those of them that went on `Team.gather`."""
     marks, agreeing = [], [0.0]
 
-    def timed(all_gather, *arguments):
+    def timed(gather, *arguments):
         began = time.perf_counter()
-        answers = all_gather(*arguments)
+        answers = gather(*arguments)
         agreeing[0] += time.perf_counter() - began
         return answers
 
     mark = Lambda(on_epoch_end=lambda run: marks.append((time.perf_counter(), agreeing[0])))
-    with patching.wrapped(exchange, "all_gather", timed):
+    with patching.wrapped(workers.Team, "gather", timed):
         Trainer(max_epochs=6, progress=False, callbacks=[mark]).fit(Classifier(WORKS["mlp"], data))
     return np.diff(marks, axis=0)
 
@@ -80,4 +80,4 @@ if __name__ == "__main__":
         header("Two workers", "")
         for name, where in (("from_storage", "an op"), ("from_python", "a Python generator")):
             row(f"Throughput over one's, on an input that waits in {where}", f"{one[name] / two[0][name]:.2f}")
-        row("Share of the MLP's run that goes on agreeing", f"{max(each['agreeing'] for each in two):.1%}")
+        row("Share of the MLP's run that goes on control messages", f"{max(each['agreeing'] for each in two):.1%}")

@@ -40,3 +40,13 @@ def test_pid_1_obeys_sigterm_before_the_first_step(pid_namespaces):
     job = Process(JOB, "building", as_pid_1=True)
     assert job.wait() == 143 and "went on" not in job.output, job.output
     assert not os.path.exists("run/checkpoints")
+
+
+@pytest.mark.parametrize(("record", "is_requeued"), [("None|2026-01-01T00:00:00", True), ("TimeLimit|N/A", False)])
+def test_before_the_first_step_a_slurm_job_is_requeued_only_after_a_preemption(record, is_requeued, tmp_path):
+    for name, script in {"squeue": f"echo '1|0|COMPLETING|{record}|0:00|'", "scontrol": ": > requeued"}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    job = Process(JOB, "building", environment={"SLURM_JOB_ID": "7", "PATH": str(tmp_path)})
+    assert job.wait() == -signal.SIGTERM, job.output
+    assert os.path.exists("requeued") == is_requeued

@@ -82,13 +82,33 @@ def test_a_worker_is_killed_and_then_one_gets_sigterm_and_the_run_ends_as_if_unb
     assert len(os.listdir("unbroken/train")) == 1
 
 
-def test_the_tasks_of_a_slurm_step_join_though_the_script_made_a_dataset_and_an_optimizer(tmp_path):
+def run_slurm_step(*arguments):
+    """Two tasks with Slurm's variables, and none of its commands."""
     step = {"JOB_ID": os.getpid(), "STEP_ID": 0, "STEP_NUM_TASKS": 2, "STEP_NODELIST": "n1", "STEP_TASKS_PER_NODE": 2}
-    step = {f"SLURM_{name}": str(value) for name, value in step.items()} | {"PATH": str(tmp_path)}
-    arguments = [JOB, "run", "early_dataset=True", "max_epochs=1"]
-    outputs, codes = finish([Process(*arguments, environment=step | {"SLURM_PROCID": task}) for task in "01"])
+    step = {f"SLURM_{name}": str(value) for name, value in step.items()} | {"PATH": os.getcwd()}
+    return finish([Process(*arguments, environment=step | {"SLURM_PROCID": task}) for task in "01"], 120)
+
+
+def test_the_tasks_of_a_slurm_step_join_though_the_script_made_a_dataset_and_an_optimizer():
+    outputs, codes = run_slurm_step(JOB, "run", "early_dataset=True", "max_epochs=1")
     assert codes == [0, 0] and "on 2 CPUs on 2 workers" in outputs[0], outputs
     assert result("run") == result("run", 1)
+
+
+@pytest.mark.parametrize("launcher", [[], ["-m", "trainer"]])
+def test_a_keras_script_with_a_strategy_of_its_own_spans_a_slurm_step(launcher):
+    Path("train.py").write_text("""
+import keras, numpy as np, tensorflow as tf
+from trainer import fit_keras
+
+with tf.distribute.MultiWorkerMirroredStrategy().scope():
+    model = keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, use_bias=False, kernel_initializer="zeros")])
+    model.compile(keras.optimizers.SGD(0.5), "mse")
+fit_keras(model, np.ones((4, 1)), np.array([1.0, 2, 3, 6]), verbose=0, run_dir="run")
+print("weight", model.get_weights()[0].item(), "replicas", model.distribute_strategy.num_replicas_in_sync)
+""")
+    outputs, codes = run_slurm_step(*launcher, "train.py")
+    assert codes == [0, 0] and all("weight 3.0 replicas 2" in output for output in outputs), outputs
 
 
 def test_launched_workers_may_make_tensors_early_and_save_when_their_launcher_is_killed():

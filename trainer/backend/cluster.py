@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import json
 import os
 import signal
 import socket
@@ -17,17 +18,29 @@ from trainer.messages import warn
 
 _WARN_AFTER, _GIVE_UP_AFTER = 120, 1800  # Seconds of waiting for the others to start.
 _CONNECT_SECONDS = 300  # For TensorFlow's own handshake, once all have started. Its default is an hour.
+_FROM_SLURM = "from_slurm_step"  # A key in the TF_CONFIG that we set.
 _ALONE = "For a process that is to run alone, set TF_CONFIG={}."
 
 
 def find() -> Cluster | None:
     """None for a process that runs alone."""
-    return slurm.cluster() if is_slurm_step() else cluster_config.from_tf_config(os.environ.get("TF_CONFIG") or "{}")
+    text = os.environ.get("TF_CONFIG")
+    return cluster_config.from_tf_config(text) if text and _FROM_SLURM not in text else slurm.cluster()
 
 
 def is_slurm_step() -> bool:
     """Whether the workers are Slurm's tasks. TF_CONFIG takes precedence."""
-    return not os.environ.get("TF_CONFIG") and slurm.task_count() > 1
+    text = os.environ.get("TF_CONFIG")
+    return (not text or _FROM_SLURM in text) and slurm.task_count() > 1
+
+
+def export_slurm_step() -> None:
+    """Sets TF_CONFIG, for a script that makes a `MultiWorkerMirroredStrategy()` of its own."""
+    with contextlib.suppress(ValueError, OSError):  # Joining raises it again.
+        if step := slurm.cluster():
+            task = {"type": step.job, "index": step.task}
+            os.environ["TF_CONFIG"] = json.dumps({"cluster": step.jobs, "task": task, _FROM_SLURM: True})
+            _bypass_proxies(step)
 
 
 def size() -> int:

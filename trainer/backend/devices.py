@@ -51,6 +51,7 @@ def join_slurm_step_at_first_tensor() -> None:
         if cluster.is_slurm_step() and task == str(os.getpid()):
             join_before_the_script()
 
+    cluster.export_slurm_step()
     cluster_internals.call_before_runtime_starts(join)
 
 

@@ -12,6 +12,7 @@ from trainer.backend.cluster_config import Cluster
 _FIRST_PORT, _PORTS = 15_000, 10_000  # Below the range from which Linux numbers outgoing connections.
 _WARNING_SECONDS = 16 * 60  # `--signal=TERM@900`, which Slurm may send a minute early.
 _COMMAND_SECONDS = 60
+_PREEMPTION = "its preemption"
 
 
 def is_in_job() -> bool:
@@ -103,7 +104,7 @@ class _Job(NamedTuple):
     TimeLeft: str
 
 
-def requeue_if_cut_short(is_asked_to: bool, can_resume: bool) -> str:
+def requeue_if_cut_short(is_asked_to: bool, can_resume: bool, has_trained: bool) -> str:
     """After a signal. Returns a sentence for the user, or "" if the job is meant to end.
 
     `scancel`, the time limit and preemption all send SIGTERM, so only the job's record tells them apart.
@@ -115,7 +116,7 @@ def requeue_if_cut_short(is_asked_to: bool, can_resume: bool) -> str:
     try:
         line = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={fields}")
         cause = _cause(_Job(*map(str.strip, line.split("|")[: len(_Job._fields)])), is_asked_to) if line else None
-        if cause is None:
+        if cause is None or not (has_trained or cause == _PREEMPTION):  # Start-up would use up the next limit too.
             return ""
         if not can_resume:
             return f"Slurm job {job} is not requeued, as it would restart at step 0. Set run_dir and checkpoint_every."
@@ -130,7 +131,7 @@ def _cause(job: _Job, is_asked_to: bool) -> str | None:
     if job.BatchFlag == "0" or is_requeued_already or job.State == "CANCELLED":
         return None
     if job.PreemptTime[:1].isdigit():
-        return "its preemption"
+        return _PREEMPTION
     if job.Reason == "TimeLimit" or job.State == "TIMEOUT":
         return "its time limit"
     if job.State == "RUNNING" and (is_asked_to or _seconds(job.TimeLeft) <= _WARNING_SECONDS):

@@ -28,6 +28,7 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> Hi
     team, stopwatch = hardware.team, Stopwatch()
     signals = Signals(team, can_resume=settings.run_dir is not None and settings.checkpoint_every is not None)
     with contextlib.ExitStack() as stack:
+        stack.enter_context(signals.while_starting())
         stack.enter_context(threads.fitting(is_seeded=settings.seed is not None))
         comparison.check_workers(team, description.arguments_of(settings))
         origin.check_run_dir(path)

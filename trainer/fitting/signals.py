@@ -6,6 +6,7 @@ import signal
 import sys
 import threading
 import time
+from collections.abc import Callable, Iterator
 from types import TracebackType
 from typing import Any, Self
 
@@ -32,18 +33,26 @@ class Signals:
         self.heard = 0
         self._team, self._can_resume = team or Team(), can_resume
         self._waiting_since: float | None = None
-        self._stack = contextlib.ExitStack()
+        self._starting, self._stack = contextlib.ExitStack(), contextlib.ExitStack()
+
+    def while_starting(self) -> contextlib.ExitStack:
+        """A context for the set-up. There SIGTERM takes effect at once, but a preempted Slurm job is still requeued."""
+        if slurm.is_in_job() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
+            self._starting.enter_context(_handling([signal.SIGTERM], self._end_start_up))
+        return self._starting
+
+    def _end_start_up(self, number: int, frame: object) -> None:
+        self._requeue(has_trained=False)
+        self._starting.close()
+        signal.raise_signal(number)
 
     def __enter__(self) -> Self:
+        self._starting.close()
         self._stack.enter_context(self._team.giving_up_after(lambda: self.heard))
-        if threading.current_thread() is threading.main_thread():  # No other thread may set a handler.
-            numbers = [number for number in _DEFERRED if signal.getsignal(number) != signal.SIG_IGN]
-            if slurm.is_in_job() and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
-                numbers.append(signal.SIGUSR1)  # Batch scripts often ask for it as the warning of their time limit.
-            _replaced.append({number: signal.getsignal(number) or signal.SIG_DFL for number in numbers})
-            self._stack.callback(_restore_handlers)
-            for number in numbers:
-                signal.signal(number, self._hear)
+        numbers = [number for number in _DEFERRED if signal.getsignal(number) != signal.SIG_IGN]
+        if slurm.is_in_job() and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
+            numbers.append(signal.SIGUSR1)  # Batch scripts often ask for it as the warning of their time limit.
+        self._stack.enter_context(_handling(numbers, self._hear))
         return self
 
     def _hear(self, number: int, frame: object) -> None:
@@ -63,7 +72,7 @@ class Signals:
         with self._stack:
             # Also after an error: Slurm signals every process, so the input's own processes may have died first.
             if self.heard not in (0, signal.SIGINT) and slurm.is_in_job():
-                self._requeue()
+                self._requeue(has_trained=True)
         if self.heard and (error is None or isinstance(error, Interrupted)):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # It may be closed, broken or None.
                 sys.stdout.flush()
@@ -71,12 +80,26 @@ class Signals:
             # The script's handler returned, or this is PID 1. Returning would pass the run off as finished.
             raise SystemExit(exits.code_for(self.heard)) from None
 
-    def _requeue(self) -> None:
+    def _requeue(self, has_trained: bool) -> None:
         if not self._team.is_chief:
             self._team.wait_for_chief_to_exit(_CHIEF_SECONDS)  # `srun --kill-on-bad-exit` would kill it as we exit.
-        elif outcome := slurm.requeue_if_cut_short(self.heard == signal.SIGUSR1, self._can_resume):
+        elif outcome := slurm.requeue_if_cut_short(self.heard == signal.SIGUSR1, self._can_resume, has_trained):
             with contextlib.suppress(OSError, ValueError):
                 print(outcome, file=sys.stderr, flush=True)
+
+
+@contextlib.contextmanager
+def _handling(numbers: list[int], handler: Callable[[int, object], None]) -> Iterator[None]:
+    if threading.current_thread() is not threading.main_thread():  # No other thread may set a handler.
+        yield
+        return
+    _replaced.append({number: signal.getsignal(number) or signal.SIG_DFL for number in numbers})
+    try:
+        for number in numbers:
+            signal.signal(number, handler)
+        yield
+    finally:
+        _restore_handlers()
 
 
 def _restore_handlers() -> None:
