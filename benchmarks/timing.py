@@ -40,6 +40,8 @@ def header(*cells):
 class Stopwatch:
     """A contender's side of a race: it answers each epoch with a line of JSON, and waits for a line before the next."""
 
+    peak = staticmethod(lambda: None)  # A contender on a GPU sets this to a function that gives its peak bytes.
+
     def __init__(self):
         self.began, self.first = time.perf_counter(), None
 
@@ -48,7 +50,7 @@ class Stopwatch:
 
     def epoch_ended(self, loss):
         answer = {"seconds": time.perf_counter() - self.began, "first": self.first, "loss": float(loss)}
-        print("\nresult", json.dumps(answer), flush=True)
+        print("\nresult", json.dumps(answer | {"peak": self.peak()}), flush=True)
         if not sys.stdin.readline():
             os._exit(0)  # Without freeing the iterators.
         self.began = time.perf_counter()

@@ -7,7 +7,10 @@ from torch.nn.functional import relu
 
 
 def like(keras_model):
-    model = _TWINS[keras_model]()
+    return initialized(_TWINS[keras_model]())
+
+
+def initialized(model):
     for layer in model.modules():
         if isinstance(layer, nn.Embedding):
             nn.init.uniform_(layer.weight, -0.05, 0.05)
@@ -76,22 +79,22 @@ def _decoder():
     return nn.Sequential(nn.Embedding(4000, 64), DecoderBlock(), DecoderBlock(), nn.LayerNorm(64), nn.Linear(64, 4000))
 
 
-def _normalized(before, after, size, stride):
+def normalized(before, after, size, stride):
     return nn.Sequential(nn.Conv2d(before, after, size, stride, size // 2, bias=False), nn.BatchNorm2d(after))
 
 
 class Residual(nn.Module):
     def __init__(self, before, after, stride):
         super().__init__()
-        self.first, self.second = _normalized(before, after, 3, stride), _normalized(after, after, 3, 1)
-        self.around = nn.Identity() if stride == 1 else _normalized(before, after, 1, stride)
+        self.first, self.second = normalized(before, after, 3, stride), normalized(after, after, 3, 1)
+        self.around = nn.Identity() if stride == 1 else normalized(before, after, 1, stride)
 
     def forward(self, x):
         return relu(self.second(relu(self.first(x))) + self.around(x))
 
 
 def _resnet():
-    stem = [_channels_first(), _normalized(3, 16, 3, 1), nn.ReLU()]
+    stem = [_channels_first(), normalized(3, 16, 3, 1), nn.ReLU()]
     blocks = [Residual(16, 16, 1), Residual(16, 32, 2), Residual(32, 64, 2)]
     return nn.Sequential(*stem, *blocks, Apply(lambda x: x.mean((2, 3))), nn.Linear(64, 10))
 

@@ -1,0 +1,1 @@
+"""Training on one GPU, against other trainers. Run it with `make bench-gpu`."""
