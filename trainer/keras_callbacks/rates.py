@@ -46,20 +46,20 @@ class RateLink:
         self, place: str, rates: Any, variable: keras.Variable, run: Run, epoch: int, keeps_changes: bool
     ) -> Iterator[None]:
         """The variable holds the present rate during the hook, and the unscaled one after it."""
-        own = now = _value(variable)
+        own = now = _value(variable.value.numpy())
         present = rates.block(max(run.step - 1, 0), 1, epoch)[0] * run.rate_scale
         shown = _value(np.asarray(present, variable.dtype))
         if shown != own:
-            variable.assign(shown)
+            variable.value.assign(shown)
         try:
             yield
-            now = _value(variable)
+            now = _value(variable.value.numpy())
             if now != shown and keeps_changes:
                 self._follow(place, rates, run, now, present)
         finally:
             own = self.assigned.get(place, own)
             if not own == now == shown:
-                variable.assign(own)
+                variable.value.assign(own)
 
     def _follow(self, place: str, rates: Any, run: Run, rate: float, present: float) -> None:
         if not 0 <= rate < np.inf:
@@ -71,6 +71,6 @@ class RateLink:
             run.rate_scale *= rate / present
 
 
-def _value(variable: Any) -> float:
+def _value(array: Any) -> float:
     """0.001, and not float32's 0.0010000000474974513."""
-    return float(str(np.asarray(variable.numpy() if isinstance(variable, keras.Variable) else variable)))
+    return float(str(np.asarray(array)))

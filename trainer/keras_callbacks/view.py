@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from trainer.backend.held_optimizers import held_optimizers, parts_of
-from trainer.backend.variables import Backup
+from trainer.backend.variables import Backup, raw
 from trainer.callback import Run
 from trainer.from_keras.compiled_model import CompiledModel
 from trainer.model.built import Built
@@ -71,6 +71,7 @@ class _CompiledView(View):
     def __init__(self, built: Built, module: CompiledModel, learner: Any) -> None:
         super().__init__(built)
         self._module = module
+        self._totals = list(map(raw, module.metrics.variables))  # Keras's own `assign` is several times slower.
         self._last_pass = Backup([])
         self.steps_per_execution = self.model.steps_per_execution
         parts = {id(part) for each in held_optimizers(self.model).values() for part in parts_of(each)}
@@ -104,14 +105,14 @@ class _CompiledView(View):
     @contextlib.contextmanager
     def with_last_metrics(self, shown: bool) -> Iterator[None]:
         """The metrics are put back afterwards in any case, as `model.evaluate` in a hook resets and updates them."""
-        with Backup(self._module.metrics.variables):
+        with Backup(self._totals):
             if shown:
                 self.show_last_metrics()
             yield
 
     def note_metrics(self) -> None:
         """Call it while they hold a whole pass. The Trainer resets them at once, and `fit` only at the next epoch."""
-        self._last_pass = Backup(self._module.metrics.variables)
+        self._last_pass = Backup(self._totals)
 
     def show_last_metrics(self) -> None:
         self._last_pass.restore()

@@ -134,7 +134,7 @@ class Built:
         seeds = internals.global_seed_generator(self.seeds)
         keras.config.set_dtype_policy(self.policy)
         try:
-            with variables.made_locally():
+            with variables.made_locally(but_not_metrics=self._shares_metrics_with_keras):
                 return function(*arguments, **options)
         finally:
             keras.config.set_dtype_policy(policy)
