@@ -23,7 +23,6 @@ class _Patch:
     value: Any
 
 
-lock = contextlib.nullcontext()  # Patches need no lock of their callers now. It goes with its last use.
 _lock = threading.RLock()
 _stacks: dict[tuple[int, str], list[_Patch]] = {}  # The values of each patched attribute, the original first.
 _wrappers: contextvars.ContextVar[tuple[_Patch, ...]] = contextvars.ContextVar("wrappers", default=())

@@ -8,7 +8,6 @@ from typing import Any
 import attrs
 import keras
 
-from trainer import intervals
 from trainer.backend import optimizer_internals
 from trainer.backend.variables import unique
 from trainer.callback import Callback, Run
@@ -93,10 +92,6 @@ def announce(console: Console, settings: Settings, built: Built, learner: Learne
         console.say(
             f"The optimizer moves every row of {learner.tables.slow[0]} at each step. "
             "With lazy_embeddings=True it moves only those that the step has read, which is far faster."
-        )
-    if not learner.length.has_epochs and intervals.parse(settings.validate_every).epochs:
-        console.say(
-            "The data is endless, so the only row of history is the last. Set validate_every in steps for more."
         )
 
 
