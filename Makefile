@@ -1,70 +1,104 @@
 # Each target sets up what it needs, in a virtual environment of its own.
 PYTHON ?= python3
 BIN := .venv/bin
-OLDEST := .venv-oldest/bin
+INSTALL := -m pip install -q --no-compile
+PYTEST := -m pytest -q -n 2 --dist worksteal
 QUICK := $(addprefix tests/,test_layers.py backend checkpoints/test_store.py checkpoints/test_format.py checks/test_errors.py \
 	cli/test_launcher.py data/test_iterators.py logs/test_events.py model/test_rates.py fitting/test_bad_steps.py \
 	fitting/test_endings.py fitting/test_setup.py stock_callbacks/test_callbacks.py traced/test_recipes.py)
-CORE := $(addprefix tests/,backend checkpoints/test_format.py checkpoints/test_stored_runs.py data/test_iterators.py \
-	data/test_data_internals.py data/test_places.py model stand_ins traced test_from_keras.py)
+# What leans on TensorFlow's private names, and so may break with its version.
+INTERNALS := $(addprefix tests/,backend checkpoints/test_stored_runs.py data/test_data_internals.py data/test_iterators.py \
+	traced/test_corrections.py traced/test_on_a_tpu.py)
+CORE ?= $(INTERNALS) $(addprefix tests/,checkpoints/test_format.py data/test_augmentation.py data/test_mixes.py \
+	data/test_places.py model stand_ins traced test_from_keras.py)
+KERAS_2.19 := keras==3.15.*
+KERAS_2.20 := keras>=3.15,<4
 export TF_CPP_MIN_LOG_LEVEL ?= 2
 
-.PHONY: demo test test-quick test-oldest test-hub test-hardware lint bench bench-peers
+.PHONY: demo lint test test-quick test-long test-2.19 test-2.20 test-hub test-pytorch test-network test-slurm \
+	test-hardware test-gpu bench bench-peers bench-network bench-gpu
 
 demo: .venv/.examples
 	$(BIN)/python examples/quickstart.py
-
-test: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal
-
-test-quick: .venv/.dev
-	$(BIN)/python -m pytest -q -n 2 --dist worksteal $(QUICK)
-
-# The core on the oldest TensorFlow and Keras supported, installed as the README has TPU users do it.
-test-oldest: .venv-oldest/.installed
-	$(OLDEST)/python -m pytest -q -n 2 --dist worksteal -k "not eager and not any_split" $(CORE)
-
-test-hub: .venv-hub/.installed
-	.venv-hub/bin/python -m pytest -q -rs tests/hub/test_hub.py
-
-# With the Python that you train with, as a TPU needs an install of its own.
-test-hardware:
-	PYTHONPATH=$(CURDIR) $(PYTHON) tests/hardware.py $(ACCELERATOR)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+test: .venv/.dev
+	$(BIN)/python $(PYTEST)
+
+test-quick: .venv/.dev
+	$(BIN)/python $(PYTEST) $(QUICK)
+
+test-long: .venv/.dev
+	$(BIN)/python $(PYTEST) -m long
+
+test-2.19 test-2.20: test-%: .venv-%/.installed
+	.venv-$*/bin/tensorboard --version
+	.venv-$*/bin/python $(PYTEST) -k "not eager and not any_split" $(CORE)
+
+test-hub: .venv-hub/.installed
+	.venv-hub/bin/python -m pytest -q -rs tests/hub/test_hub.py
+
+test-pytorch: .venv-pytorch/.installed
+	.venv-pytorch/bin/python -m pytest -q -rs tests/pytorch/test_data_loader.py
+
+# These two need root.
+test-network: .venv/.dev
+	$(BIN)/python $(PYTEST) tests/network/test_hosts.py
+
+test-slurm: .venv/.dev
+	$(BIN)/python -m pytest -q tests/slurm/test_slurm.py
+
 bench: .venv/.dev
-	$(BIN)/python benchmarks/train.py
-	$(BIN)/python benchmarks/costs.py
-	$(BIN)/python benchmarks/workers.py
-	$(BIN)/python benchmarks/around.py
+	for name in train costs step recomputed from_keras inputs pipelines workers around; do \
+		$(BIN)/python benchmarks/$$name.py || exit; \
+	done
 
 bench-peers: .venv/.dev .venv-peers/.installed
 	$(BIN)/python benchmarks/train.py --peers .venv-peers/bin/python
+
+bench-network: .venv/.dev
+	$(BIN)/python benchmarks/wire.py
+
+# These three use the Python that you train with, as an accelerator needs an install of its own.
+test-hardware:
+	PYTHONPATH=$(CURDIR) $(PYTHON) tests/hardware.py $(ACCELERATOR)
+
+test-gpu:
+	PYTHONPATH=$(CURDIR) $(PYTHON) tests/equal_bits.py $(ARGS)
+
+bench-gpu:
+	PYTHONPATH=$(CURDIR):$(CURDIR)/benchmarks $(PYTHON) -m gpu $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
 
 .venv/.examples .venv/.dev: .venv/.%: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install -q -e ".[$*]"
+	$(BIN)/python $(INSTALL) -e ".[$*]"
 	touch $@
 
-.venv-oldest/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-oldest
-	$(OLDEST)/python -m pip install -q "tensorflow-cpu==2.19.*" "keras==3.15.*" attrs tqdm tensorboard \
-		"jsonargparse[signatures]" pytest pytest-xdist
-	$(OLDEST)/python -m pip install -q --no-deps -e .
+# As the README has TPU users install it, with tensorflow-cpu in place of tensorflow-tpu.
+.venv-2.19/.installed .venv-2.20/.installed: .venv-%/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) "tensorflow-cpu==$*.*" "$(KERAS_$*)" attrs tqdm tensorboard "setuptools<81" \
+		"jsonargparse[signatures]<5" pytest pytest-xdist
+	$(@D)/bin/python $(INSTALL) --no-deps -e .
 	touch $@
 
 .venv-hub/.installed: pyproject.toml
-	$(PYTHON) -m venv .venv-hub
-	.venv-hub/bin/python -m pip install -q -e ".[hub]" pytest
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) -e ".[hub]" pytest
+	touch $@
+
+.venv-pytorch/.installed: pyproject.toml
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) -e . pytest torch==2.13.0
 	touch $@
 
 .venv-peers/.installed:
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/python -m pip install -q torch==2.13.0 lightning jax keras attrs
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/python $(INSTALL) torch==2.13.0 lightning jax keras attrs
 	touch $@

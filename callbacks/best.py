@@ -2,6 +2,7 @@
 
 import functools
 import math
+import os
 from collections.abc import Iterable
 from typing import Any
 
@@ -15,6 +16,10 @@ from trainer import Callback, Run
 
 def _stem(name: str) -> str:
     return str(name).removesuffix(".keras")
+
+
+def _copy_file(source: str, target: str) -> None:
+    tf.io.gfile.copy(os.fsencode(source), os.fsencode(target), overwrite=True)  # As text it takes only UTF-8 names.
 
 
 @attrs.define(eq=False, slots=False)
@@ -82,11 +87,11 @@ class BestModel(_Best):
         return [f"{stem}-{key}.keras" if key else f"{stem}.keras" for key in run.models]
 
     def _exists(self, run: Run, step: int | None = None) -> bool:
-        return all(tf.io.gfile.exists(run.path(name)) for name in self._files(run, step))
+        return all(map(run.has_file, self._files(run, step)))
 
     def _copy(self, run: Run, source: int | None, target: int | None) -> None:
         for old, new in zip(self._files(run, source), self._files(run, target), strict=True):
-            run.write_file(new, functools.partial(tf.io.gfile.copy, run.path(old), overwrite=True))
+            run.write_file(new, functools.partial(_copy_file, run.path(old)))
 
 
 @explained

@@ -137,7 +137,7 @@ def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
 
 def _record(path: str) -> dict[str, Any]:
     try:
-        with tf.io.gfile.GFile(path) as file:
+        with tf.io.gfile.GFile(os.fsencode(path)) as file:
             record = json.loads(file.read())
     except (tf.errors.OpError, ValueError):
         return {}

@@ -8,6 +8,7 @@ import attrs
 import keras
 
 from trainer import arguments, intervals
+from trainer.backend import files
 from trainer.checkpoints.directory import RunDirectory
 from trainer.history import History
 from trainer.module import Module
@@ -89,6 +90,10 @@ class Run:
         """Where a file belongs. A relative name starts from `dir`, and in a trial so does any other."""
         return self._directory.path_of(self._confined(name))
 
+    def has_file(self, name: str | os.PathLike) -> bool:
+        """Whether it is at its `path`, on a disk or in a bucket. Example: `run.has_file("best.keras")`"""
+        return files.exists(self.path(name))
+
     def write_file(self, name: str | os.PathLike, write: Callable[[str], object]) -> None:
         """On the chief, has `write` make a file or a folder at a scratch path, and puts that in place whole.
 
@@ -153,7 +158,7 @@ class Callback:
         """For each point that TensorBoard gets, named as in the history. `step` may lie before `run.step`."""
 
     def on_end(self, run: Run) -> None:
-        """After the last checkpoint of a `fit` that returns, so it may change the weights."""
+        """When a `fit` is about to return. The weights that it leaves are the final model."""
 
     def on_close(self, run: Run, error: BaseException | None) -> None:
         """Follows `on_start` whatever happens, a signal included."""

@@ -86,7 +86,9 @@ STREAMS = {
     "Hugging Face, shuffled": lambda: stream_of_ids(2).shuffle(seed=0, buffer_size=4).map(lambda row: row),
     "Grain": lambda: shuffled().random_map(lambda id, rng: id + 100 * rng.integers(9), seed=1),
     "Grain, filtered": lambda: shuffled().filter(lambda id: id % 4),
-    "Grain, endless": lambda: shuffled().repeat().to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4)),
+    "Grain, endless": lambda: (
+        shuffled().repeat().to_iter_dataset(grain.ReadOptions(num_threads=1, prefetch_buffer_size=4))
+    ),
     "Grain's DataLoader": loader,
 }
 

@@ -3,6 +3,7 @@
 import copy
 import gc
 import random
+import threading
 import warnings
 
 import keras
@@ -111,7 +112,8 @@ def test_the_same_from_a_checkpoint_that_has_no_input_shapes(monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("trainer.model.adapted.input_shapes", lambda module: {})
         fit(Normalized(), run_dir="run", schedule=0)
-    assert trainer(run_dir="run").evaluate(Normalized((0.0, 1.0))) == {"loss": approx(0, abs=1e-10)}
+    with pytest.warns(TrainerWarning, match="train was .* and is now"):
+        assert trainer(run_dir="run").evaluate(Normalized((0.0, 1.0))) == {"loss": approx(0, abs=1e-10)}
 
 
 def test_a_checkpoint_of_another_run_leaves_a_trained_module_as_it_was():
@@ -201,13 +203,23 @@ def test_a_right_module_trains_the_same_without_the_checks(monkeypatch):
     assert (weights(unchecked) == weights(checked)).all()
 
 
-def test_predict_patches_no_class():
-    seen = []
+def test_predict_changes_keras_for_no_other_thread_and_only_for_a_while():
+    def classes():
+        return keras.Layer.__call__, keras.Layer.losses, Mean.__getattribute__
+
+    class Mode(keras.Layer):
+        def call(self, x, training=True):
+            modes.append(training)
+            return x
 
     def call(batch):
-        seen.append((keras.Layer.__call__, keras.Layer.losses, Mean.__getattribute__))
-        return batch
+        other = threading.Thread(target=lambda: Mode()(tf.zeros([1])))
+        other.start()
+        other.join()
+        return Mode()(batch)
 
+    modes, before = [], classes()
     fit(module := Mean([1.0]))
     trainer().predict(module, [1.0], call=call)
-    assert set(seen) == {(keras.Layer.__call__, keras.Layer.losses, object.__getattribute__)}
+    assert modes[0] is True and modes[-1] is False
+    assert classes() == before

@@ -1,4 +1,4 @@
-"""The averaged model: statistics that fit the weights of `use_ema`, and the sequence that ScheduleFreeAdamW evaluates."""
+"""The averaged model: statistics that fit the weights of `use_ema`, and ScheduleFreeAdamW's own average."""
 
 import keras
 import numpy as np

@@ -31,7 +31,9 @@ def shards(repeats=1):
 
 
 def opened(data, hardware=None):
-    return open_stream(data, "data", hardware or Hardware("tpu", strategy=strategy), batch_size=4, seed=0, training=True)
+    return open_stream(
+        data, "data", hardware or Hardware("tpu", strategy=strategy), batch_size=4, seed=0, training=True
+    )
 
 
 for name, data in {"shards": shards(), "arrays": ROWS, "by index": Items(15, np.float32)}.items():

@@ -282,7 +282,6 @@ def main(wanted, seed=0):
     warnings.simplefilter("error", TrainerWarning)
     warnings.filterwarnings("ignore", ".*already finished")  # A kill may come after the last save.
     warnings.filterwarnings("ignore", "TensorBoard's events cannot be written.*File too large")
-    warnings.filterwarnings("ignore", ".*other weights than were scored")  # The Meddler does that on purpose.
     shared._SHORTEST_PIECE = 2  # So that even this short history is shared.
     watch_writes()
     chance, counts, unbroken = random.Random(seed), FORK.RawArray("i", len(KINDS)), {}

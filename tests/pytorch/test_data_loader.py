@@ -32,7 +32,9 @@ def test_same_run_and_predictions_as_with_arrays(make, batch_size):
     expected = fit(clean := Net((X, Y), (X, Y)), batch_size=4, **options)
     history = fit(module := Net(make, make), batch_size=batch_size, **options)
     assert_same_run(module, history, clean, expected, 1e-6)
-    assert trainer(batch_size=batch_size, devices=2).predict(module, make()) == approx(module.model(X).numpy(), abs=1e-6)
+    assert trainer(batch_size=batch_size, devices=2).predict(module, make()) == approx(
+        module.model(X).numpy(), abs=1e-6
+    )
 
 
 class Augmented(data.Dataset):

@@ -31,8 +31,9 @@ def counted(tensor, counts, name):
 def collectives(counts, monkeypatch):
     """Counts those of the first replica: large ones by their name, and the others as "small"."""
     for name in ("all_reduce", "all_gather"):
+        real = getattr(tf.distribute.ReplicaContext, name)
 
-        def counting(context, *arguments, name=name, real=getattr(tf.distribute.ReplicaContext, name), **options):
+        def counting(context, *arguments, name=name, real=real, **options):
             result = real(context, *arguments, **options)
             flat = tf.nest.flatten(result)
             if tf.get_static_value(context.replica_id_in_sync_group) == 0:

@@ -22,6 +22,7 @@ from trainer.traced.shares import cut
 
 _MOST_TRIALS, _MOST_NAMED, _HUGE = 40, 8, 1e6
 LOWER_THE_RATE = "Lower the rate, or set clip_norm."
+FOUND_NOTHING = "Its batch gives finite values when it is run again by itself."
 
 
 class Fault(NamedTuple):
@@ -42,7 +43,7 @@ def explain(built: Built, objective: Objective, losses: Sequence[str], batches: 
             return f"{fault.what}{_where(fault.rows, size, before, batch.row_numbers)}. {fault.advice}"
         before += size
     advice = LOWER_THE_RATE if search.has_blown_up() else "Look for an overflow in float16, or in the update."
-    return f"Its batch gives finite values when it is run again by itself. {advice}"
+    return f"{FOUND_NOTHING} {advice}"
 
 
 def _where(at_fault: list[int], size: int, before: int, row_numbers: np.ndarray | None) -> str:

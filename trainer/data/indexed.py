@@ -36,9 +36,7 @@ def columns(data: Any, name: str, rules: Rules) -> Any:
 
 
 class Indexed(Source):
-    def __init__(
-        self, structure: Any, name: str, seed: int, training: bool, order: Order, own: Shard
-    ) -> None:
+    def __init__(self, structure: Any, name: str, seed: int, training: bool, order: Order, own: Shard) -> None:
         """`structure` is from `columns`. `own` is the part of each batch that this host loads."""
         super().__init__(name, seed, training)
         self._structure, self._order, self._own = structure, order, own

@@ -20,7 +20,9 @@ _SHORT_WAIT = 2.0  # For a snapshot or a close, which must go on without a reade
 
 
 class Prefetcher:
-    def __init__(self, source: Source, cursor: Cursor, while_waiting: Callable[[], None], passes: int, device: str | None) -> None:
+    def __init__(
+        self, source: Source, cursor: Cursor, while_waiting: Callable[[], None], passes: int, device: str | None
+    ) -> None:
         """It goes on by itself into any of the first `passes` passes, and into a later one only when asked."""
         self.ready: collections.deque[Batch] = collections.deque()
         self.taken: list[Batch] = []

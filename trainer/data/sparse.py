@@ -51,7 +51,9 @@ class SparseColumn:
         indices = self._indices[entries]
         indices[:, 0] = np.repeat(np.arange(len(rows)), lengths)
         shape = np.array([len(rows), *self._shape[1:]], np.int64)
-        return tf.SparseTensor(tf.constant(indices), tf.constant(self._values[entries], self._dtype), tf.constant(shape))
+        return tf.SparseTensor(
+            tf.constant(indices), tf.constant(self._values[entries], self._dtype), tf.constant(shape)
+        )
 
     def checksum(self) -> int:
         return checksum([self._indices, self._values])

@@ -73,7 +73,7 @@ class BadSteps:
         except Exception as error:  # Code that only works inside a trace must not hide the error that matters.
             cause = f"Running the batch again, to find the cause, raised {type(error).__name__}."
         causes = self._built.hardware.team.gather(cause, "the cause of a bad step")  # Each may hold its own rows alone.
-        return next((each for each in causes if not each.startswith("Its batch gives finite")), cause)
+        return next((each for each in causes if not each.startswith(divergence.FOUND_NOTHING)), cause)
 
 
 def _arrays(batches: Sequence[OpenBatch]) -> dict[str, Any]:

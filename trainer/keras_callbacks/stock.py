@@ -1,6 +1,7 @@
 """One Keras callback in a run. Most need nothing special; the subclasses are the stock ones that do."""
 
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import keras
@@ -102,7 +103,7 @@ class _CSVLogger(Hosted):
 
     def get_state(self, rename: Rename) -> dict[str, Any]:
         path, keys = self.callback.filename, self.callback.keys
-        size = tf.io.gfile.stat(path).length if tf.io.gfile.exists(path) else 0
+        size = files.size(path) if files.exists(path) else 0
         return super().get_state(rename) | {
             "path": masked(path),
             "size": size,
@@ -111,12 +112,10 @@ class _CSVLogger(Hosted):
 
     def resume(self, state: dict[str, Any], rename: Rename) -> None:
         logger, appends = self.callback, self.callback.append
-        is_the_same_file = masked(logger.filename) == state["path"] and tf.io.gfile.exists(logger.filename)
-        if is_the_same_file and tf.io.gfile.stat(logger.filename).length > state["size"]:
-            with tf.io.gfile.GFile(logger.filename, "rb") as file:
-                kept = file.read(state["size"])
-            with files.replacing(logger.filename) as scratch, tf.io.gfile.GFile(scratch, "wb") as file:
-                file.write(kept)
+        is_the_same_file = masked(logger.filename) == state["path"] and files.exists(logger.filename)
+        if is_the_same_file and files.size(logger.filename) > state["size"]:
+            with files.replacing(logger.filename) as scratch:
+                Path(scratch).write_bytes(files.read(logger.filename)[: state["size"]])
         logger.append = True
         super().resume(state, rename)
         logger.append, logger.keys = appends, state["keys"] and list(map(rename, state["keys"]))

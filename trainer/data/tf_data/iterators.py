@@ -15,8 +15,9 @@ _IGNORE_EXTERNAL_STATE = 1
 
 
 def prefetched(dataset: tf.data.Dataset, survey: Survey) -> tf.data.Dataset:
+    """A saved iterator holds what it has prefetched, which would swell the checkpoints and delay a new mix."""
     if not stages.is_a(survey.dataset, "Cache"):
-        return dataset.prefetch(2 if survey.mixes else tf.data.AUTOTUNE)
+        return dataset.prefetch(2 if survey.saves_its_iterator else tf.data.AUTOTUNE)
     options = tf.data.Options()
     options.experimental_optimization.inject_prefetch = False  # Changing threads costs more than reading a cache.
     return dataset.with_options(options)
