@@ -1,4 +1,4 @@
-"""Each example runs briefly, and learns."""
+"""Each example runs with no warning, and learns. Those that take long to learn do so in `make test-long`."""
 
 import gzip
 import os
@@ -10,6 +10,8 @@ import pytest
 from helpers import ROOT, curves
 from pytest import approx
 
+from trainer import Trainer
+
 pytestmark = pytest.mark.slow
 
 
@@ -20,6 +22,20 @@ def example(name, *arguments):
 
 def test_quickstart():
     assert example("quickstart") >= 0.95
+
+
+@pytest.mark.parametrize("name", ["transformer", "gan", "fine_tuning", "recommender", "text_generator"])
+def test_a_few_steps(name, monkeypatch):
+    def fit(trainer, module):
+        trainer.max_steps = 3
+        histories.append(whole_fit(trainer, module))
+        return histories[-1]
+
+    histories, whole_fit = [], Trainer.fit
+    monkeypatch.setattr(Trainer, "fit", fit)
+    example(name)
+    assert histories and all(history.steps == [3] for history in histories)
+    assert all(np.isfinite(list(history.history.values())).all() for history in histories)
 
 
 def test_step_decay():
@@ -47,6 +63,7 @@ def test_history():
     assert os.path.exists("run/history.png")
 
 
+@pytest.mark.long
 def test_transformer():
     loss, guessing = example("transformer", "--max-steps", 500)
     assert loss < guessing
@@ -64,16 +81,19 @@ def test_estimator():
     assert sorted(os.listdir("run/checkpoints")) == ["step-000000500", "step-000001000", "step-000001500"]
 
 
+@pytest.mark.long
 def test_fine_tuning():
     frozen, tuned = example("fine_tuning")
     assert frozen < tuned and tuned > 0.9
 
 
+@pytest.mark.long
 def test_recommender():
     error, guessing = example("recommender")
     assert error < 0.6 * guessing
 
 
+@pytest.mark.long
 def test_gan():
     points = example("gan")
     assert np.abs(np.linalg.norm(points, axis=1) - 2).mean() < 0.2

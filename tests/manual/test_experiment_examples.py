@@ -34,6 +34,7 @@ def test_the_search_goes_on_with_a_killed_trial_and_prunes(monkeypatch):
     assert epochs == [1, 2, 2, 1, 2, 1] and len(os.listdir("run")) == 1 + 3
 
 
+@pytest.mark.long
 def test_the_text_generator_ends_with_its_best_checkpoint():
     score, scores = example("text_generator")["main"]([*PLACE, "--max-steps", "600", "--validate-every", "200"])
     assert score == approx(max(scores), abs=0.02) and score > max(scores[0], 0.1)

@@ -1,4 +1,4 @@
-"""Each recipe learns, and passes `verify`."""
+"""Each recipe passes `verify`, and in `make test-long` it learns."""
 
 import importlib
 
@@ -33,20 +33,24 @@ def test_it_passes_verify(name):
         assert report.notes == []
 
 
+@pytest.mark.long
 def test_wgan_gp():
     points = result("wgan_gp")
     assert np.abs(np.linalg.norm(points, axis=1) - 2).mean() < 0.2
     assert np.histogram(np.arctan2(*points.T), 8, (-np.pi, np.pi))[0].min() > 50  # All the way round.
 
 
+@pytest.mark.long
 def test_mean_teacher():
     assert result("mean_teacher") > 0.85
 
 
+@pytest.mark.long
 def test_sam():
     assert result("sam") > 0.95
 
 
+@pytest.mark.long
 def test_vae():
     history = result("vae")
     assert history["beta"] == pytest.approx([0.249, 0.499, 0.749, 0.999, 1, 1, 1, 1])
@@ -55,9 +59,11 @@ def test_vae():
     assert history["val_loss"][-1] < independent_pixels - 3 and history["val_kl"][-1] > 2
 
 
+@pytest.mark.long
 def test_contrastive():
     assert result("contrastive") < np.log(100) - 1.5
 
 
+@pytest.mark.long
 def test_truncated_bptt():
     assert result("truncated_bptt") > 0.99  # With no state, 3 bits in 8 would be guesses.

@@ -19,7 +19,8 @@ def partition_graphs(run):
         functions = context.export_run_metadata().function_graphs
     finally:
         context.disable_run_metadata()
-    (block,) = [each for each in functions if any(node.op == "LoopCond" for node in each.post_optimization_graph.node)]
+    # TensorFlow may also hand over a graph that an earlier test left in its collector.
+    (block,) = [each for each in functions if any(node.op == "Stage" for node in each.post_optimization_graph.node)]
     return block
 
 
