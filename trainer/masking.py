@@ -6,10 +6,12 @@ from typing import Any
 
 MASK = "***"
 _REPEATED = f"<{MASK}>"  # For a secret that has been found under its name, where it comes again.
+_ANY_KEY = "X0" * 16
 
 # Names are matched in lower case, with `_` between their words.
 _ALWAYS = re.compile(
-    r"pass_?(word|phrase)|passwd|(secret|credential|(api|access|private|auth)_?key)s?(_|$)|(^|_)(pwd?|creds)(_|$)"
+    r"pass_?(word|phrase|code)|passwd|(secret(key|string|value)?|credential|(api|access|priv|private|auth)_?key|pwd)s?"
+    r"(_|$)|(^|_)(pw|creds)(_|$)"
 )
 _SERVICES = (
     "api|access|auth|bearer|refresh|session|client|service|account|admin|master|app|bot|license|licence|signing|"
@@ -17,24 +19,30 @@ _SERVICES = (
     "wandb|comet|neptune|mlflow|kaggle"
 )
 _IF_TEXT = re.compile(
-    rf"(^|_)({_SERVICES})_?(key|token|pass|pat)s?(_|$)|(token|auth|authorization|bearer|cookie|webhook(_url)?)$"
+    rf"(^|_)({_SERVICES})_?(key|token|pass|pat)s?(_|$)|(^|_)(key|token)s?_({_SERVICES})$"
+    r"|(token|jwt|auth|auth_header|authorization|bearer|cookie|webhook(_url)?)$"
 )
 _UNLESS_A_WORD = re.compile(r"(^|_)(keys?|pass)$")  # `depth_key="depth"` names a column.
+_IF_RANDOM = re.compile(r"(^|_)(key|token|tok|auth|api|pass|pat|dsn|salt|hmac|licen[cs]e|session|sig|signature)s?(_|$)")
+_RANDOM = re.compile(r"[\w.+=-]{0,64}?(?=[A-Za-z]*\d)(?=\d*[A-Za-z])[A-Za-z\d]{16}[\w.+=/-]*")
 _OF_THE_DATA = re.compile(
     r"(^|_)(pad|padding|bos|eos|unk|unknown|oov|mask|cls|sep|start|end|stop|blank|special|label|target|input|output|"
-    r"image|audio|text|feature|column|id|sort|group|join|cache|metric|monitor|loss|weight|x|y)_?(token|key)s?$"
+    r"image|audio|text|feature|column|id|sort|group|join|cache|metric|monitor|loss|weight|x|y|eot|first|last|class|"
+    r"placeholder|layer|batch|split)_?(token|key)s?$"
 )
 _WORD = re.compile(r"[A-Za-z]?[a-z_ ./-]{0,23}")
 _SPECIAL_TOKEN = re.compile(r"<[\w|/]{1,16}>|\[\w{1,16}\]|\W{0,2}")
 
 # In each, the secret follows the first group.
 _FORMS = re.compile(
-    r"(\b(?:sk-|sk_live_|hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|pypi-|AIza|eyJ|ya29\.))"
+    r"(\b(?:sk-|[sr]k_(?:live|test)_|hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|pypi-|AIza|eyJ|ya29\.|gsk_|xai-|"
+    r"r8_|dapi|wandb_v1_))"
     r"(?=[\w.-]{0,200}?[A-Z\d])(?=[\w.-]{0,200}?[A-Za-z\d]{12})[\w.-]{16,}"
     r"|(\b(?:AKIA|ASIA))[A-Z\d]{16,}"
     r"|(\b(?:[Bb]earer|Basic) )(?=[\w.~+/-]{0,200}?(?:[\d=]|\w[A-Z]))[\w.~+/=-]{6,}"
     r"|(hooks\.slack\.com/services/|discord\.com/api/webhooks/)\S+"
-    r"|([?&](?i:key|sig|signature|x-amz-signature|x-goog-signature)=)[^&#\s'\"]+"
+    r"|([?&;](?i:key|sig|signature|x-amz-signature|x-goog-signature)=)[^&#\s'\"]+"
+    r"|(\b[\w.-]{1,64}:)[^\s@]{1,512}(?=@tcp\()|((?<!\S)(?:-u|--user) +[\w.@-]{1,64}:)\S*[A-Za-z]\S*"
     r"|(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)[\s\S]+"
 )
 _LOGIN = re.compile(
@@ -69,7 +77,7 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
 def holds_mask(value: Any, name: str) -> bool:
     """Whether `masked` could have put stars in the value. Anywhere else they are text like any other."""
     if isinstance(value, str):
-        return _REPEATED in value or (MASK in value and MASK in masked(value.replace(MASK, "X0" * 16), name))
+        return _REPEATED in value or (MASK in value and MASK in masked(value.replace(MASK, _ANY_KEY), name))
     return any(holds_mask(member, its_name) for its_name, member in _members(value, name))
 
 
@@ -93,10 +101,15 @@ def _members(value: Any, name: str) -> Iterator[tuple[str, Any]]:
     """Each with the name to judge it by: `keys={"openai": ...}` reads as `openai_keys`."""
     if isinstance(value, dict):
         for key, member in value.items():
-            yield (f"{key}_{name}" if _is_secret(f"{key}_{name}", member) else str(key)), member
+            label = value.get("name") if key == "value" else None  # As in a list of environment variables.
+            fuller = f"{key}_{name}" if label is None else str(label)
+            yield (fuller if _is_secret(fuller, member) else str(key)), member
     elif isinstance(value, list | tuple):
         for before, member in zip([None, *value], value, strict=False):
-            yield (before if isinstance(before, str) and re.fullmatch(r"--[\w.-]+", before) else name), member
+            is_flag = isinstance(before, str) and re.fullmatch(r"--[\w.-]+", before)
+            is_pair = len(value) == 2 and isinstance(before, str) and isinstance(member, str)  # As a header is.
+            is_named = is_flag or (is_pair and not _WORD.fullmatch(member) and _is_secret(str(before), member))
+            yield (str(before) if is_named else name), member
 
 
 def _is_secret(name: str, value: Any) -> bool:
@@ -108,6 +121,8 @@ def _is_secret(name: str, value: Any) -> bool:
         return True
     if not isinstance(value, str) or _OF_THE_DATA.search(words) or _SPECIAL_TOKEN.fullmatch(value):
         return False
+    if _IF_RANDOM.search(words) and _RANDOM.fullmatch(value):
+        return True
     return bool(_IF_TEXT.search(words) or (_UNLESS_A_WORD.search(words) and not _WORD.fullmatch(value)))
 
 
@@ -124,7 +139,7 @@ def _without_labelled(text: str) -> str:
     pieces, done = [], 0
     for label in _LABEL.finditer(text):
         name = label[1] or label[2]
-        value = _VALUE.match(text, label.end()) if label.start() >= done and _is_secret(name, "X0") else None
+        value = _VALUE.match(text, label.end()) if label.start() >= done and _is_secret(name, _ANY_KEY) else None
         if value is None or name.lower() in ("key", "keys", "pass"):
             continue
         start, end = value.span(value.lastindex or 0)
