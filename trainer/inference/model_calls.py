@@ -8,8 +8,11 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.backend import patching
+from trainer.backend import patching, random_internals
+from trainer.backend.variables import Backup
+from trainer.data.stream import rows
 from trainer.model.built import Built
+from trainer.traced import inference_mode
 
 Arguments = dict[int | str, Any]
 """Those of a call, by position or keyword."""
@@ -34,6 +37,22 @@ def arguments_from_loss(built: Built, model: keras.Model, batch: Any, training: 
         raise ValueError(f"loss() does not call the model {model.name!r}.")
     uncast = functools.partial(_before_autocast, model)
     return {key: tf.nest.map_structure(uncast, value) for key, value in calls[0].items()}
+
+
+def loss_only_prepares_inputs(built: Built, model: keras.Model, batch: Any) -> bool:
+    """Whether `loss` hands the model a row for each of the batch's, having drawn no noise and changed no state."""
+    state = [variable for variable in built.variables().values() if not variable.trainable]
+    try:
+        with (
+            built.hardware.scope(),
+            Backup(state) as before,
+            random_internals.stateless_ops(),
+            inference_mode.by_default(),
+        ):
+            inputs = tf.nest.flatten(list(arguments_from_loss(built, model, batch).values()))
+            return int(rows(next(filter(tf.is_tensor, inputs)))) == int(rows(batch)) and not before.changed()
+    except Exception:  # As for a split that has no targets.
+        return False
 
 
 def _before_autocast(model: keras.Model, value: Any) -> Any:

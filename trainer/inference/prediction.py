@@ -31,7 +31,12 @@ class Predictor:
         self._built, self._stream = built, stream
         ways = model_calls.ways_to_call(model, stream.spec) if call is None else [call]
         if call is None and is_split:
-            ways.append(lambda batch: model_calls.call(model, model_calls.arguments_from_loss(built, model, batch)))
+
+            def as_in_loss(batch: Any) -> Any:
+                return model_calls.call(model, model_calls.arguments_from_loss(built, model, batch))
+
+            is_best = model_calls.loss_only_prepares_inputs(built, model, stream.peek())
+            ways = [as_in_loss, *ways] if is_best else [*ways, as_in_loss]
         function, self.trace = _first_that_traces(built, ways, stream, compile == "eager")
         outputs = tf.nest.flatten(self.trace.result)
         if not outputs or not all(isinstance(output, tf.Tensor) and output.shape.rank != 0 for output in outputs):

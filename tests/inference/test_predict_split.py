@@ -1,0 +1,34 @@
+"""`predict` on a split gives the model what `loss` gives it."""
+
+import keras
+import numpy as np
+import pytest
+import tensorflow as tf
+from helpers import Mean, fit, sgd, trainer
+
+X = np.arange(5, dtype="float32")[:, None]
+
+
+@pytest.mark.parametrize(
+    ("prepare", "test", "expected"),
+    [
+        (lambda x: x / 4, (X, X), X / 4),
+        (lambda x: x / 4, X, X),
+        (lambda x: x + tf.random.normal(tf.shape(x)), (X, X), X),
+        (lambda x: tf.concat([x, -x], 0), (X, X), X),
+    ],
+    ids=["scaled", "no targets", "noise", "two views"],
+)
+def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepare, test, expected):
+    class Identity(Mean):
+        def build(self):
+            return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+
+        def loss(self, batch, training):
+            x, _ = batch
+            return self.model(prepare(x))
+
+    module = Identity((X, X))
+    module.splits["test"] = test
+    fit(module, optimizer=sgd(0.0), compile="eager", log_every=None, checkpoint_every=None)
+    np.testing.assert_allclose(trainer().predict(module, "test"), expected)
