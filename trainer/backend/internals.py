@@ -16,7 +16,6 @@ import tensorflow as tf
 from keras.src.backend import tensorflow as keras_backend
 from keras.src.backend.common import global_state
 from keras.src.losses import loss as keras_loss
-from keras.src.utils import rng_utils
 from tensorflow.python.autograph.core import ag_ctx
 from tensorflow.python.distribute import distribute_utils, tpu_values
 from tensorflow.python.eager import context
@@ -32,6 +31,11 @@ KERAS_OWN_METRICS = ("_metrics/", "_loss_tracker", "_compile_")
 def all_layers(model: Any) -> list[Any]:
     """The model and every layer under it. `Model.layers` stops at a layer that is not a model."""
     return model._flatten_layers()
+
+
+def count_of_automatic_names(stem: str) -> int:
+    """How many names Keras has made from this stem on this thread: "dense", "dense_1" and so on."""
+    return global_state.get_global_attribute("object_name_uids", {}).get(stem, 0)
 
 
 def clear_losses(model: Any) -> None:
@@ -131,21 +135,6 @@ def global_seed_generator(generator: Any) -> Any:
     previous = global_state.get_global_attribute("global_seed_generator")
     global_state.set_global_attribute("global_seed_generator", generator)
     return previous
-
-
-@contextlib.contextmanager
-def framework_seeds_kept() -> Iterator[None]:
-    """`set_random_seed` has no way back. TensorFlow draws the seed of each eager op from `_rng`."""
-    runtime = context.context()
-    tensorflows = runtime._seed, getattr(runtime, "_rng", None)
-    names = (rng_utils.GLOBAL_RANDOM_SEED, "global_seed_generator")
-    kerases = {name: global_state.get_global_attribute(name) for name in names}
-    try:
-        yield
-    finally:
-        runtime._seed, runtime._rng = tensorflows
-        for name, value in kerases.items():
-            global_state.set_global_attribute(name, value)
 
 
 def divides_losses_where_expected() -> bool:

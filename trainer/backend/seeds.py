@@ -136,8 +136,6 @@ class SplitRng:
     def is_active(self) -> bool:
         return _active is self
 
-    renew, take_away, show_life, is_in_place = activate, deactivate, heartbeat, is_active
-
 
 def _is_taken() -> bool:
     if _active is not None and _active.seems_stuck:

@@ -92,9 +92,6 @@ class Learner:
         weights = {name: each for name, each in self._loop.users_variables.items() if name.startswith("weights/")}
         return [name for name, weight in weights.items() if id(weight.value) not in ids]
 
-    def layer_stats(self) -> dict[str, float]:
-        return {}
-
     def layer_points(self, records: Records, edges: np.ndarray, step: int) -> list[tuple[int, dict[str, float]]]:
         """The steps after `step` that measured their layers, with the values. `edges` are their lines in `records`."""
         if self._meter is None:

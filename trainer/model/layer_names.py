@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from trainer.backend import layer_internals
+from trainer.backend import internals, layer_internals
 
 
 def weights_by_layer(models: dict[str, keras.Model]) -> dict[str, list[keras.Variable]]:
@@ -31,13 +31,18 @@ def _under(parent: keras.Layer, prefix: str) -> Iterator[tuple[str, keras.Layer]
     """Each layer comes after those under it."""
     counts: collections.Counter[str] = collections.Counter()
     layers = [layer for layer in layer_internals.sublayers(parent) if layer.weights]
-    numbered_by_user = {_stem(layer) for layer in layers if layer.name.endswith("_0")}  # Keras never gives that.
+    numbered_by_user = {_stem(layer) for layer in layers if _has_a_number_that_keras_never_gave(layer)}
     for layer in layers:
         stem = layer.name if _stem(layer) in numbered_by_user else _stem(layer)
         name = f"{prefix}{stem}_{counts[stem]}" if counts[stem] else prefix + stem
         counts[stem] += 1
         yield from _under(layer, f"{name}/")
         yield name, layer
+
+
+def _has_a_number_that_keras_never_gave(layer: Any) -> bool:
+    stem, _, number = layer.name.rpartition("_")
+    return number.isdecimal() and not 0 < int(number) < internals.count_of_automatic_names(stem)
 
 
 def _stem(layer: Any) -> str:
