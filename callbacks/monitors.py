@@ -2,6 +2,7 @@
 
 import math
 import re
+import warnings
 from typing import Any
 
 import attrs
@@ -9,7 +10,7 @@ import tensorflow as tf
 from attrs import validators
 
 from callbacks.keras_names import explained
-from trainer import Callback, Run
+from trainer import Callback, Run, TrainerWarning
 
 _LOWER = {"loss", "error", "err", "mse", "rmse", "mae", "mape", "msle", "nll", "perplexity", "ppl", "crossentropy"}
 _HIGHER = {"accuracy", "acc", "auc", "auroc", "precision", "recall", "f1", "iou", "miou", "dice", "r2", "bleu"}
@@ -68,6 +69,8 @@ class Monitor(Callback):
     def _direction(self) -> int:
         if self.mode is not None:
             return 1 if self.mode == "min" else -1
+        if self.monitor.lower().endswith("_loss"):  # Such as "dice_loss".
+            return 1
         words = set(re.split(r"[^a-z0-9]+", self.monitor.lower()))
         is_lower, is_higher = bool(words & _LOWER), bool(words & _HIGHER)
         if is_lower == is_higher:
@@ -123,6 +126,12 @@ class EarlyStopping(Monitor):
     def on_start(self, run: Run) -> None:
         super().on_start(run)
         self._restored = False
+        if self.restore_best_weights and self._state["best"] is not None and not self._state.get("weights"):
+            message = (
+                "EarlyStopping had no restore_best_weights at this run's best validation so far, so those weights were "
+                "not kept. Unless a later one is better, the final model has the last weights."
+            )
+            warnings.warn(message, TrainerWarning, stacklevel=2)
 
     def on_validation(self, run: Run) -> None:
         if self._improved(run):

@@ -12,6 +12,7 @@ from trainer.fitting import callback_states
 from trainer.fitting.parts import Parts
 from trainer.fitting.reporter import Reporter
 from trainer.fitting.saver import Saver
+from trainer.traced import inference_mode
 
 
 class Hooks:
@@ -20,6 +21,9 @@ class Hooks:
         self._progress, self._run, self._callbacks = parts.progress, parts.run, parts.run.callbacks
         self._keys = dict(zip(map(id, self._callbacks), callback_states.keys(self._callbacks), strict=True))
         self._flags = parts.setup.built.trainable_flags()
+        self._layers = parts.setup.built.layers
+        self._flags_at_start = {key: value for key, value in (parts.trainable or {}).items() if "at_start" in key}
+        """As `on_start` last left them. They are saved beside the present ones."""
         self._started: list[Callback] = []
         self._agreed_scale = self._run.rate_scale
 
@@ -76,12 +80,24 @@ class Hooks:
         before = self._flags.get_state()
         with parts.feed.stream.hold():
             yield
-        if self._flags.get_state() == before:
-            return
-        if hook == "on_start" and parts.resumes and parts.trainable is not None:
-            self._flags.set_state(before)  # It ran at the first start too, and later hooks have overruled it.
-        elif not self._run.already_finished:
+        after = self._flags.get_state()
+        if hook == "on_start":
+            if parts.resumes and parts.trainable is not None and self._only_repeats_a_start(before, after):
+                self._flags.set_state(before)  # Later hooks have overruled it.
+                return
+            self._flags_at_start = {f"{kind}_at_start": frozen for kind, frozen in after.items()}
+        if after != before and not self._run.already_finished:
             parts.follow_trainable()
+            parts.trainable = after | self._flags_at_start
+
+    def _only_repeats_a_start(self, before: dict[str, list[int]], after: dict[str, list[int]]) -> bool:
+        """Whether `on_start` has changed flags only to what they were at an earlier start. Else it begins a stage."""
+        for kind, frozen in after.items():
+            changed = set(frozen) ^ set(before[kind])
+            new = set(frozen) ^ set(self._flags_at_start.get(f"{kind}_at_start", frozen))
+            if changed & new:
+                return False
+        return True
 
     def _call_each(self, hook: str, callbacks: Sequence[Callback], step: int, *arguments: Any) -> None:
         """`step` is the one that the hook is about."""
@@ -92,7 +108,7 @@ class Hooks:
             if not _overrides(callback, hook) and hook != "on_validation":  # Workers all agree on a row's values.
                 continue
             name, was_running, scale, began = type(callback).__name__, not run.stopped, run.rate_scale, time.monotonic()
-            with self._checks(hook, callback), self._seeded(hook, callback, step):
+            with self._checks(hook, callback), self._calling(hook, callback, step):
                 getattr(callback, hook)(run, *arguments)
             self._parts.stopwatch.by_callback[f"{name}.{hook}"] += time.monotonic() - began
             self._progress.note_rate_change(name, scale)
@@ -108,10 +124,14 @@ class Hooks:
         optimizers = [member.optimizer for member in learner.optimizers.members]
         return self._parts.setup.checks.around_hook(hook, optimizers, learner.mode != "eager")
 
-    def _seeded(self, hook: str, callback: Callback, step: int) -> contextlib.AbstractContextManager:
-        """What a hook draws from the global RNGs depends on nothing else, so a resumed run draws the same."""
+    @contextlib.contextmanager
+    def _calling(self, hook: str, callback: Callback, step: int) -> Iterator[None]:
+        """A hook draws the same from the global RNGs after a resume, and the model is in inference unless told."""
+        step = 0 if hook == "on_start" else step  # An unbroken run has only that start.
         numbers = self._parts.setup.seed, step, zlib.crc32(f"{self._keys[id(callback)]}.{hook}".encode())
-        return seeds.borrowed(*numbers)
+        layers = () if isinstance(callback, LoopCallback) else self._layers  # Keras's callbacks run as under Keras.
+        with seeds.borrowed(*numbers), inference_mode.by_default(only=layers) if layers else contextlib.nullcontext():
+            yield
 
     def _agree(self) -> None:
         """A callback may act on one worker alone, and all must follow."""
@@ -147,7 +167,8 @@ class Hooks:
         failures = []
         for callback in self._started:
             try:
-                callback.on_close(self._run, error)
+                with self._calling("on_close", callback, self._run.step):
+                    callback.on_close(self._run, error)
             except Exception as failure:
                 failures.append(failure)
         return failures

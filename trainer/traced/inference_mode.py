@@ -16,9 +16,10 @@ def by_default(only: Iterable[keras.Layer] | None = None) -> contextlib.Abstract
 
     def call_layer(call: Callable, layer: keras.Layer, /, *arguments: Any, **options: Any) -> Any:
         nonlocal is_under_a_layer
-        if is_under_a_layer or (chosen is not None and id(layer) not in chosen):
+        is_told = options.get("training") is not None
+        if is_under_a_layer or not (is_told or chosen is None or id(layer) in chosen):
             return call(layer, *arguments, **options)
-        if options.get("training") is None:
+        if not is_told:
             options["training"] = False
         is_under_a_layer = True
         try:
