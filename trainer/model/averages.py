@@ -47,7 +47,7 @@ class Averages:
         return [(self._weights[place], average) for place, average in sorted(self._averages.items())]
 
     def expect(self, saved_names: Collection[str]) -> None:
-        """Makes the variables that a checkpoint is about to fill."""
+        """Makes the variables that a checkpoint is about to fill. Call `follow` afterwards."""
         for place, weight in enumerate(self._weights):
             if f"{self._name}/{place}" in saved_names:
                 self._add(weight)
@@ -66,24 +66,20 @@ class Averages:
 
         normalizing = [layer for layer in unique(self._normalizations.values()) if layer.trainable]
         for layer in normalizing:
-            if self._choose(layer.weights[0]).use_ema:
-                for statistic in _statistics(layer):
-                    self._add(statistic)
+            for statistic in _statistics(layer):
+                self._keep(statistic, self._choose(layer.weights[0]).use_ema)
         self._schedule_free = {}
         for optimizer, weights in ((member.optimizer, member.variables) for member in members):
-            if not isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW) or optimizer.use_ema:
-                continue
-            if normalizing:
+            is_schedule_free = isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW) and not optimizer.use_ema
+            if is_schedule_free and normalizing:
                 warn(
                     "The statistics of BatchNormalization do not fit ScheduleFreeAdamW's averaged weights, so "
                     "validation and the final model use the weights that train. Give it use_ema=True to average both."
                 )
-                for weight in weights:
-                    self._averages.pop(self._places[id(weight)], None)
-                continue
-            for weight in (weight for weight in weights if not is_statistic(weight)):
-                self._add(weight)
-                self._schedule_free[id(weight)] = optimizer
+            elif is_schedule_free:
+                self._schedule_free |= {id(weight): optimizer for weight in weights if not is_statistic(weight)}
+            for weight in weights:
+                self._keep(weight, id(weight) in self._schedule_free)
 
     def update(self) -> None:
         """Traced, after the optimizer's update."""
@@ -119,6 +115,13 @@ class Averages:
         own_lag = _lag(layer.momentum) / self._accumulate
         missing = max(_lag(momentum) - own_lag - 1, 0)
         return missing / (1 + missing), int(_SETTLING_LAGS * own_lag)
+
+    def _keep(self, weight: Any, is_averaged: bool) -> None:
+        """An average that no rule moves, as one from another optimizer's checkpoint, would hide all training."""
+        if is_averaged:
+            self._add(weight)
+        else:
+            self._averages.pop(self._places[id(weight)], None)
 
     def _add(self, weight: Any) -> None:
         if self._steps is None:

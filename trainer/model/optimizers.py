@@ -111,8 +111,8 @@ class Optimizers:
                 if self._own is not None:
                     for source, target in compile_internals.matching_state(member.pattern, member.optimizer):
                         member.whole(target).assign(source.numpy())
-            self._averages[group.key].follow(group.members)
             self._averages[group.key].expect(saved_names)
+            self._averages[group.key].follow(group.members)
 
     @property
     def members(self) -> list[Member]:
