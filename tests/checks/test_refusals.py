@@ -11,10 +11,11 @@ import tensorflow as tf
 from helpers import Mean, Net, Rate, fit, regression, sgd, trainer
 
 from callbacks import BestCheckpoint, ExportSavedModel, Lambda, LayerStats, Profiler
-from trainer import History, Module, TrainerWarning, Weighted
+from trainer import Callback, History, Module, TrainerWarning, Weighted
 from trainer.cli.command import main
 
 QUICK = {"compile": "eager", "log_every": None}
+CALLS = itertools.count()
 
 
 def returning(make):
@@ -78,7 +79,7 @@ REFUSALS = {
         trained(), "served", call=lambda x: tf.ensure_shape(tf.numpy_function(np.sin, [x], x.dtype), x.shape)
     ),
     "differs from the model's on the same batch": lambda: trainer().export(
-        trained(), "served", call=lambda x, count=itertools.count(): x + next(count)
+        trained(), "served", call=lambda x: x + next(CALLS)
     ),
 }
 
@@ -88,6 +89,18 @@ def test_refused(message):
     with pytest.raises((ValueError, TypeError, FileNotFoundError), match=message):
         REFUSALS[message]()
     assert not Path("served").exists()
+
+
+def test_hooks_that_would_never_run_are_told():
+    class Mistaken(Callback):
+        def on_step(self, run): ...
+
+        def on_batch_end(self, run): ...
+
+    with pytest.warns(TrainerWarning) as caught:
+        fit(Rate(), callbacks=[Mistaken()], **QUICK)
+    told = " ".join(str(each.message) for each in caught)
+    assert "on_step will not run while `every` is None" in told and "on_batch_end is not a hook" in told
 
 
 def test_a_precision_for_a_module_that_is_built_is_told():
