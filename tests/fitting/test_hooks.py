@@ -3,7 +3,7 @@
 import keras
 import numpy as np
 import pytest
-from helpers import Mean, Net, OneWeight, Rate, fit, sgd
+from helpers import Mean, Net, OneWeight, Rate, fit, sgd, trainer
 
 from callbacks import EarlyStopping, Lambda
 from trainer import TrainerWarning
@@ -71,6 +71,18 @@ def test_an_on_start_that_later_hooks_have_overruled_stays_overruled(at_start, e
     hooks = {"on_start": first_trains(at_start), "on_epoch_end": first_trains(not at_start)}
     *_, last = (first_weight_after(epochs, **hooks) for epochs in (1, 2, 3))
     assert last == expected
+
+
+def test_evaluate_leaves_out_the_penalty_of_a_weight_that_a_hook_froze():
+    class Penalized(Two):
+        def build(self):
+            return keras.Sequential([keras.Input(()), OneWeight(3.0, keras.regularizers.L2(1.0)), OneWeight()])
+
+    options = {"run_dir": "run", "optimizer": sgd(), **EAGER}
+    history = fit(Penalized(val=[0.0]), callbacks=[Lambda(on_start=first_trains(False))], **options)
+    module = Penalized(val=[0.0])
+    assert trainer(**options).evaluate(module)["loss"] == history.history["val_loss"][-1] == -4
+    assert module.model.layers[0].trainable
 
 
 def test_best_weights_that_were_never_kept_are_told():

@@ -101,7 +101,8 @@ class Learner:
         return [(step + 1 + int(index), self._meter.values(closing[index])) for index in measured]
 
     def note_steps_in(self, directory: str) -> None:
-        self._built.past.trained, self._built.past.run_dir = True, directory
+        past = self._built.past
+        past.trained, past.run_dir, past.trainable = True, directory, None
 
     def prepare(self) -> None:
         """Traces, and compiles if it can, so that whatever is wrong shows before the first step."""

@@ -44,6 +44,7 @@ class SetupFromCheckpoint(Setup):
         super().finish_loading(build_layers)
         if self._to_compare is not None:
             comparison.warn_of_another_module(self.built, self._to_compare)
+            self.built.past.trainable = self._to_compare.saved.trainable
             self._to_compare = None
 
 

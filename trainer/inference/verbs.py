@@ -35,6 +35,10 @@ class Inference:
         with self._setup(module) as setup:
             stream = setup.loaded_stream(split)
             setup.warn_of_unused_batch_size()
+            if setup.built.past.trainable:  # A weight that a hook froze had no penalty in validation.
+                flags = setup.built.trainable_flags()
+                setup.callback(flags.set_state, flags.get_state())
+                flags.set_state(setup.built.past.trainable)
             evaluator = Evaluator(setup, stream)
             with self._progress_bar(f"Evaluating on {split!r}", stream.length) as advance:
                 results = evaluator.run(advance)

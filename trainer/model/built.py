@@ -41,6 +41,8 @@ class Past:
     """The calls of `predict` so far, each of which draws other random numbers."""
     chosen_checkpoint: str | None = None
     """The checkpoint that `restore` was asked for by name or step, until the module trains again."""
+    trainable: dict[str, list[int]] | None = None
+    """The flags that hooks had set in the run that it was loaded from, until it trains again."""
 
 
 @attrs.define(eq=False)
