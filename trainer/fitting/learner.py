@@ -92,9 +92,6 @@ class Learner:
         weights = {name: each for name, each in self._loop.users_variables.items() if name.startswith("weights/")}
         return [name for name, weight in weights.items() if id(weight.value) not in ids]
 
-    def layer_stats(self) -> dict[str, float]:
-        return {}
-
     def layer_points(self, records: Records, edges: np.ndarray, step: int) -> list[tuple[int, dict[str, float]]]:
         """The steps after `step` that measured their layers, with the values. `edges` are their lines in `records`."""
         if self._meter is None:
@@ -104,7 +101,8 @@ class Learner:
         return [(step + 1 + int(index), self._meter.values(closing[index])) for index in measured]
 
     def note_steps_in(self, directory: str) -> None:
-        self._built.past.trained, self._built.past.run_dir = True, directory
+        past = self._built.past
+        past.trained, past.run_dir, past.trainable = True, directory, None
 
     def prepare(self) -> None:
         """Traces, and compiles if it can, so that whatever is wrong shows before the first step."""
