@@ -41,7 +41,10 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> Hi
         stack.enter_context(setup)
 
         # Nothing is written yet, so whatever refuses the run leaves its directory as it was.
-        parts = make_parts(setup, start, directory, History(path), stopwatch)
+        try:
+            parts = make_parts(setup, start, directory, History(path), stopwatch)
+        except tf.errors.ResourceExhaustedError as error:
+            raise out_of_memory.while_setting_up(setup.built) from error
         try:
             startup.check(parts, start)
         except tf.errors.ResourceExhaustedError as error:

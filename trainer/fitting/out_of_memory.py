@@ -6,6 +6,7 @@ import tensorflow as tf
 
 from trainer.fitting import memory
 from trainer.fitting.parts import Parts
+from trainer.model.built import Built
 from trainer.report import Memory
 
 
@@ -29,6 +30,16 @@ def explained(parts: Parts, ending: str) -> OutOfMemoryError:
     if needs is not None:
         sentences.append(f"A training step takes {needs}.")
     return OutOfMemoryError(" ".join([*sentences, *_ways_out(parts, needs)]))
+
+
+def while_setting_up(built: Built) -> OutOfMemoryError:
+    """There is no step to estimate yet. What is made then is, above all, the optimizer's slots."""
+    trained = sum(layer.trainable for layer in memory.layer_sizes(built))
+    return OutOfMemoryError(
+        f"Out of memory on {built.hardware} while the run was set up, so no step was taken. The optimizer keeps slots "
+        f"for {trained:,} trained parameters, two for each under Adam. With several devices and shard_optimizer=True "
+        "each replica keeps only its part of them, and a frozen layer needs none."
+    )
 
 
 def _ways_out(parts: Parts, needs: Memory | None) -> Iterator[str]:
