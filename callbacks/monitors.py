@@ -169,7 +169,7 @@ class ReduceOnPlateau(Monitor):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        run.min_rate = max(run.min_rate, self.min_rate)  # For the lower rates, which reach it before the highest.
+        run.min_rate = max(run.min_rate, self.min_rate)  # For lower rates, and a schedule that goes on falling.
 
     def on_validation(self, run: Run) -> None:
         self._improved(run)

@@ -249,8 +249,9 @@ def planned(draw, arrays):
     period = draw.validate_every or len(steps) // EPOCHS
     rates, rows, scale, best, waited = [], [], 1.0, None, 0
     for step in range(1, len(steps) + 1):
-        main, bias = rate(step - 1) * scale, rate(step - 1) * (BIAS_FACTOR if draw.groups else 1)
-        rates.append((max(bias * scale, min(bias, main, MIN_RATE * draw.plateau)), main))
+        uncut = rate(step - 1) * (BIAS_FACTOR if draw.groups else 1), rate(step - 1)
+        bias, main = (max(each * scale, min(each, MIN_RATE * draw.plateau)) for each in uncut)
+        rates.append((bias, main))
         if step % period and step < len(steps):
             continue
         rows.append(step)

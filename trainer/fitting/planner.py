@@ -28,7 +28,7 @@ class Planner:
         self.scheduled = {name: Rates(each.schedule, length, name=name) for name, each in scheduled.items()}
         self.columns = Columns(Plan(None, None, None, None, len(self._applied), len(self.scheduled)))
         self.min_rate = 0.0
-        """Among several rates, `rate_scale` holds the lower ones at this floor until the highest has reached it too."""
+        """`rate_scale` takes no rate below this. A schedule itself may."""
 
     @property
     def reported_names(self) -> list[str]:
@@ -54,8 +54,7 @@ class Planner:
 
         def scaled(schedules: Sequence[Rates]) -> np.ndarray:
             rates = table(schedules)
-            highest = table(self._applied).max(axis=1, keepdims=True) * rate_scale
-            return np.maximum(rates * rate_scale, np.minimum(rates, np.minimum(highest, self.min_rate)))
+            return np.maximum(rates * rate_scale, np.minimum(rates, self.min_rate))
 
         scheduled = table(list(self.scheduled.values()))
         turns = self._turns[steps % len(self._turns)]
