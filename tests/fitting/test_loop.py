@@ -25,7 +25,7 @@ from helpers import (
 )
 from pytest import approx
 
-from callbacks import Lambda
+from callbacks import Lambda, LayerStats
 from trainer import Callback, Module, Weighted
 from trainer.backend import internals
 from trainer.inference.totals import Totals
@@ -390,3 +390,10 @@ def test_points_inside_a_block_have_their_own_loss_rate_and_norm(mode):
     logged = curves(fit(Wide(np.arange(1.0, 61)[:, None]), **options).run_dir + "/train")
     assert logged["id"] == logged["learning_rate"] == [(step, step - 1) for step in range(3, 61, 3)]
     assert logged["gradient_norm"] == [(step, approx(64 * step)) for step in range(3, 61, 3)]
+
+
+def test_no_case_op_waits_for_the_model(monkeypatch):
+    """XLA would interpret the whole model to see if the op's index is a constant, which can take minutes."""
+    monkeypatch.delattr(tf, "switch_case")
+    fit(module := Rate(), optimizer=sgd(), max_steps=2, callbacks=[LayerStats(every=2)])
+    assert module.w == 2

@@ -152,3 +152,11 @@ def test_the_export_has_the_restored_weights_in_either_order(order, capsys):
     fit(Scripted(5, 1, 2), callbacks=callbacks, max_epochs=9, progress=True, **OPTIONS)
     assert tf.saved_model.load("run/saved_model").serve(tf.ones([1, 1])) == 2
     assert "EarlyStopping stopped the run after step 3." in capsys.readouterr().out
+
+
+def test_a_cut_stays_above_the_floor_as_the_schedule_falls():
+    plateau = ReduceOnPlateau("loss", 1, 0.5, mode="max", min_rate=0.4)
+    history = fit(
+        Rate(), optimizer="sgd", schedule=lambda step: [1, 0.9, 0.8, 0.6, 0.3][step], max_steps=5, callbacks=[plateau]
+    )
+    assert history.history["learning_rate"] == pytest.approx([1, 0.9, 0.4, 0.4, 0.3])

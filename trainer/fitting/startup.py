@@ -46,7 +46,7 @@ def check(parts: Parts, origin: Origin) -> None:
     parts.describe(origin.checkpoint)
     if origin.checkpoint is not None and parts.resumes:
         _tell_of_changes(parts, "; ".join(parts.changes_since(origin.checkpoint.saved)))
-    comparison.check_workers(parts.team, parts.identity)
+    comparison.check_workers(parts.team, parts.identity | {"the batches in a pass": parts.feed.stream.length})
 
 
 def _tell_of_changes(parts: Parts, changes: str) -> None:

@@ -62,7 +62,11 @@ class Columns(Generic[_Fields]):
 
     def unpack(self, packed: Any) -> _Fields:
         """Takes a line or a table, as an array or a tensor."""
-        return self._make(packed[..., place] for place in self._places)
+        if not tf.is_tensor(packed):
+            return self._make(packed[..., place] for place in self._places)
+        sizes = [1 if isinstance(place, int) else place.stop - place.start for place in self._places]
+        parts = zip(self._places, tf.split(packed, sizes, axis=-1), strict=True)  # Slices are slow to trace.
+        return self._make(tf.squeeze(part, -1) if isinstance(place, int) else part for place, part in parts)
 
     def pack_table(self, fields: _Fields, lines: int) -> np.ndarray:
         """On the host. Lines past those of the fields are zeros."""

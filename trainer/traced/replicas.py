@@ -139,13 +139,13 @@ class Replicas:
             return lambda: (run(*arguments), ())[1]
 
         if not has_collectives or self.count == 1 or self._hardware.always_xla:
-            tf.switch_case(index, [for_effect(branch) for branch in branches])
+            _choose(index, [for_effect(branch) for branch in branches])
             return
 
         # Replicas are traced by threads, which cannot meet for a collective inside branches of their own.
         def for_all(strategy: tf.distribute.Strategy, index: Any, branches: Sequence[Any]) -> None:
             run = patching.carried(lambda branch: branch())
-            tf.switch_case(self.first(index), [for_effect(strategy.run, run, (branch,)) for branch in branches])
+            _choose(self.first(index), [for_effect(strategy.run, run, (branch,)) for branch in branches])
 
         tf.distribute.get_replica_context().merge_call(for_all, args=(index, list(branches)))
 
@@ -226,3 +226,11 @@ def _sum_in_limbs(tensor: tf.Tensor) -> tf.Tensor:
     limbs = tf.bitwise.bitwise_and(tf.bitwise.right_shift(tensor[..., None], shifts), 0xFFFF)
     sums = tf.distribute.get_replica_context().all_reduce("sum", tf.cast(limbs, tf.int32))
     return tf.reduce_sum(tf.bitwise.left_shift(tf.cast(sums, tf.int64), shifts), -1)
+
+
+def _choose(index: tf.Tensor, branches: Sequence[Callable]) -> Any:
+    """Not `tf.switch_case`, for whose index XLA looks for a constant by interpreting the whole model, for minutes."""
+    *others, last = branches
+    if not others:
+        return last()
+    return tf.cond(tf.equal(index, len(others)), last, lambda: _choose(index, others))
