@@ -11,11 +11,10 @@ import keras
 
 from trainer import arguments, keras_callbacks, tracebacks
 from trainer.backend import compile_internals
-from trainer.backend.held_optimizers import parts_of
-from trainer.backend.internals import all_layers
 from trainer.callback import Callback
 from trainer.fitting.own_step import NEED_THE_TRAINERS_STEP
-from trainer.from_keras import fit_data
+from trainer.from_keras import fit_data, keras_step
+from trainer.from_keras.compiled_model import check_compiled
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
 from trainer.module import KerasModule
@@ -62,6 +61,7 @@ def fit_keras(
     """
     if not compile_internals.is_model(model):
         raise TypeError(f"fit_keras takes a compiled keras.Model first; got {model!r}.")
+    check_compiled(model)
     if "max_epochs" in options:
         raise TypeError("fit_keras takes epochs, as Model.fit does, and not max_epochs.")
     epochs = arguments.to_count(epochs, "epochs", least=0)
@@ -73,14 +73,6 @@ def fit_keras(
     training, validation = fit_data.splits((x, y, sample_weight), validation_data, validation_split)
     train = fit_data.Split.of(training, batch_size, steps_per_epoch)
     val = fit_data.Split.of(validation, validation_batch_size or batch_size, validation_steps)
-    module = KerasModule(
-        model,
-        {"train": train.data, "val": val.data},
-        class_weight,
-        batch_sizes={"train": train.batch_size, "val": val.batch_size},
-        uses_train_step=_needs_keras_step(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
-        allows_nan=True,
-    )
 
     given = keras_callbacks.flattened(callbacks or [])
     if not any(isinstance(callback, keras.callbacks.History) for callback in given):
@@ -91,6 +83,7 @@ def fit_keras(
     adapted = keras_callbacks.adapted(
         given, initial_epoch=initial_epoch, validation_freq=validation_freq, params=params
     )
+    of_keras = next(each for each in adapted if isinstance(each, KerasCallbacks))
 
     shows_own_bar = any(isinstance(callback, keras.callbacks.ProgbarLogger) for callback in given)
     settings: dict[str, Any] = {
@@ -103,23 +96,21 @@ def fit_keras(
     }
     has_own_callbacks = any(isinstance(callback, Callback) for callback in given)
     with _directory(options, initial_epoch, has_own_callbacks) as where:
-        of_run = Trainer(**settings | options | where).fit(module)
-    model.history = next(each.history for each in adapted if isinstance(each, KerasCallbacks))
+        trainer = Trainer(**settings | options | where)
+        if trainer.start_from is None:  # Else the callbacks must first see the parent's weights.
+            of_keras.begin_before_tracing(model)
+        module = KerasModule(
+            model,
+            {"train": fit_data.as_fit_begins(train.data), "val": val.data},
+            class_weight,
+            batch_sizes={"train": train.batch_size, "val": val.batch_size},
+            uses_train_step=keras_step.is_needed(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
+            allows_nan=True,
+        )
+        of_run = trainer.fit(module)
+    model.history = of_keras.history
     model.history.of_run = of_run
     return model.history
-
-
-def _needs_keras_step(model: keras.Model) -> bool:
-    """Where the Trainer's own update would not do what `fit` does. Keras's `train_step` then runs in the loop."""
-    optimizer = getattr(model, "optimizer", None)
-    if optimizer is None:
-        return False
-    parts = [optimizer, *parts_of(optimizer)]
-    stock_builds = (keras.Layer.build, keras.Model.build)
-    will_add_weights = any(not each.built and type(each).build not in stock_builds for each in all_layers(model))
-    is_frozen = not model.trainable or not (model.trainable_weights or will_add_weights)
-    is_stock = all(type(part).__module__.startswith("keras.") for part in parts)
-    return is_frozen or not is_stock or any(part.use_ema or part.gradient_accumulation_steps for part in parts)
 
 
 def _without_training(model: keras.Model, callbacks: list[Any], params: dict[str, Any]) -> Any:

@@ -134,6 +134,7 @@ def test_a_hook_stops_within_an_epoch_and_another_evaluates():
     class Evaluate(callbacks.Callback):
         def on_epoch_end(self, epoch, logs=None):
             logs["held"] = float(self.model.get_metrics_result()["mae"])
+            logs["held_loss"] = float(self.model.get_metrics_result()["loss"])
             logs["test_loss"], _ = self.model.evaluate(X, 2 * Y, verbose=0)
 
     def script(fit):
@@ -212,13 +213,58 @@ def test_a_rate_that_is_no_number_is_refused():
         fit(Rate(), callbacks=[callbacks.LearningRateScheduler(lambda epoch: np.nan)])
 
 
-def test_a_new_schedule_from_a_hook_is_refused():
-    class Replace(callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            self.model.optimizer.learning_rate = keras.optimizers.schedules.CosineDecay(0.1, 10)
+def give_a_schedule(model):
+    model.optimizer.learning_rate = keras.optimizers.schedules.CosineDecay(0.2, 10)
 
-    with pytest.raises(ValueError, match="gave the optimizer a new schedule"):
-        our_fit(regressor(), X, Y, callbacks=[Replace()])
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [(give_a_schedule, "a new schedule"), (lambda model: model.compile("adam", "mae"), "compiled the model again")],
+)
+def test_what_a_run_cannot_follow_is_refused(change, message):
+    model = regressor()
+    with pytest.raises(ValueError, match=message):
+        our_fit(model, X, Y, callbacks=[callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: change(model))])
+
+
+def test_all_that_on_train_begin_does_counts():
+    class Scaled(keras.Sequential):
+        def call(self, x):
+            return super().call(x) * self.factor
+
+    class Prepare(callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.model.factor, self.model.optimizer.momentum = 2.0, 0.9
+            give_a_schedule(self.model)
+
+    def script(fit):
+        model = Scaled([keras.Input((3,)), keras.layers.Dense(1)])
+        model.compile(sgd(0.1, momentum=0.1), "mse")
+        return model, fit(model, X, Y, 7, callbacks=[Prepare()])
+
+    both(script)
+
+
+def test_variables_metrics_and_models_of_a_callback_survive_a_kill():
+    class Average(callbacks.Callback):
+        def on_train_begin(self, logs=None):
+            self.shadow, self.loss = keras.models.clone_model(self.model), keras.metrics.Sum()
+            self.shadow.set_weights(self.model.get_weights())
+            self.weights, self.counts = self.model.weights, [keras.Variable(0.0)]
+
+        def on_epoch_end(self, epoch, logs=None):
+            logs["summed"] = float(self.loss(logs["loss"]) + self.counts[0].assign_add(1.0))
+            for mean, weight in zip(self.shadow.weights, self.weights, strict=True):
+                mean.assign((mean + weight) / 2)
+
+        def on_train_end(self, logs=None):
+            self.model.set_weights(self.shadow.get_weights())
+
+    def script(fit):
+        model = regressor()
+        return model, fit(model, X, Y, 7, epochs=3, callbacks=[Average()])
+
+    assert_alike(killed_and_resumed(script, 4, checkpoint_every=3), fresh(script, keras_fit), 1e-5)
 
 
 def test_a_dict_of_models_is_one_model_and_a_monitor_knows_its_direction():

@@ -1,5 +1,6 @@
 """The arguments of `Model.fit`, and what a script finds afterwards."""
 
+import contextlib
 import functools
 import inspect
 import os
@@ -55,15 +56,16 @@ def test_a_split_with_weights_and_steps_and_no_file_left():
 def test_fits_of_either_kind_go_on_from_each_other():
     def script(fit):
         model = regressor(decaying())
+        count = model.optimizer.iterations
         model.fit(X, Y, 7, shuffle=False, verbose=0)
         fit(model, X, Y, 7)
         model.layers[0].trainable = False  # With no new compile, the last layer keeps its slots.
         model.make_train_function(force=True)
         fit(model, X, Y, 7)
-        return model, model.fit(X, Y, 7, shuffle=False, verbose=0)
+        return model, model.fit(X, Y, 7, shuffle=False, verbose=0), count
 
     ours, _ = both(script)
-    assert int(ours[0].optimizer.iterations.numpy()) == 8
+    assert int(ours[0].optimizer.iterations.numpy()) == int(ours[2].numpy()) == 8
 
 
 def test_a_second_run_has_a_new_order_and_both_resume():
@@ -167,22 +169,117 @@ def test_other_optimizers_train_and_are_saved_as_under_fit(optimizer):
         np.testing.assert_allclose(found, expected, atol=1e-5)
 
 
+class Optional(keras.Model):
+    def __init__(self):
+        super().__init__()
+        self.dense = layers.Dense(1)
+        self.dense.build((None, 3))
+
+    def call(self, inputs):
+        return self.dense(inputs["x"]) + (1 if inputs["shift"] is None else inputs["shift"])
+
+
 def test_an_input_that_is_left_out_and_targets_that_the_loss_masks():
-    class Optional(keras.Model):
-        def __init__(self):
-            super().__init__()
-            self.dense = layers.Dense(1)
-            self.dense.build((None, 3))
-
-        def call(self, inputs):
-            return self.dense(inputs["x"]) + (1 if inputs["shift"] is None else inputs["shift"])
-
     def script(fit):
         model = Optional()
         model.compile("sgd", lambda y, prediction: (tf.where(y == y, y, prediction) - prediction) ** 2)
         return model, fit(model, {"x": X, "shift": None}, np.where(Y > 1, np.nan, Y), 7)
 
     both(script)
+
+
+@pytest.mark.parametrize("form", ["dataset", "generator"])
+def test_batches_with_an_input_that_is_left_out(form):
+    def batches():
+        if form == "dataset":
+            return DATASET.map(lambda x, y: ({"x": x, "shift": None}, y))
+        return (({"x": x, "shift": None}, y) for x, y in DATASET.as_numpy_iterator())
+
+    def script(fit):
+        model = Optional()
+        model.compile("sgd", "mse")
+        return model, fit(model, batches())
+
+    both(script)
+
+
+def test_a_call_that_takes_no_training_hands_none_on():
+    class Noisy(keras.Model):
+        def __init__(self):
+            super().__init__()
+            self.dropout, self.dense = layers.Dropout(0.5), layers.Dense(1)
+
+        def call(self, x):
+            return self.dense(self.dropout(x))
+
+    def script(fit):
+        model = Noisy()
+        model.compile("sgd", "mse")
+        return model, fit(model, X, Y, np.int64(7))
+
+    with pytest.warns(UserWarning, match="never got training=True"):
+        both(script)
+
+
+def test_what_compute_metrics_returns_is_reported():
+    class Reporting(keras.Sequential):
+        def compute_metrics(self, x, y, y_pred, sample_weight=None):
+            return super().compute_metrics(x, y, y_pred, sample_weight) | {"largest": tf.reduce_max(y_pred)}
+
+    def script(fit):
+        model = Reporting(regressor().layers)
+        model.compile("sgd", "mse")
+        return model, fit(model, X, Y, 7)
+
+    assert "largest" in both(script)[0][1].history
+
+
+def test_an_eager_model_follows_what_a_hook_does_to_its_optimizer():
+    def script(fit):
+        model = regressor(run_eagerly=True)
+        faster = keras.callbacks.LambdaCallback(on_epoch_end=lambda *_: setattr(model.optimizer, "momentum", 0.9))
+        return model, fit(model, X, Y, epochs=2, callbacks=[faster])
+
+    both(script, compile="auto")
+
+
+class Rolling(keras.utils.PyDataset):
+    def __init__(self):
+        super().__init__()
+        self.rows, self.asked = np.arange(14), []
+
+    def __len__(self):
+        return 7
+
+    def __getitem__(self, index):
+        self.asked.append(index)
+        rows = self.rows[2 * index : 2 * index + 2]
+        return X[rows], Y[rows]
+
+    def on_epoch_end(self):
+        self.rows = np.roll(self.rows, 3)
+
+
+def test_a_py_dataset_ends_an_epoch_before_the_first():
+    both(lambda fit: (model := regressor(), fit(model, Rolling(), epochs=2)))
+
+
+def test_the_batches_of_a_py_dataset_are_shuffled():
+    our_fit(regressor(), data := Rolling(), shuffle=True, seed=0)
+    assert data.asked[-7:] != sorted(data.asked[-7:]) == list(range(7))
+
+
+def test_a_summed_loss_on_replicas_is_that_of_the_whole_batch():
+    """The last batch has fewer rows than there are replicas."""
+
+    def script(fit, scope=contextlib.nullcontext):
+        with scope():
+            model = keras.Sequential([keras.Input((3,)), layers.Dense(1)])
+            model.compile("sgd", keras.losses.MeanSquaredError(reduction="sum"))
+        return model, fit(model, X[:4], Y[:4], 3)
+
+    split = functools.partial(script, scope=devices.find("cpu", 2, None).strategy.scope)
+    assert_alike(fresh(split, our_fit), fresh(script, keras_fit), 1e-5)
 
 
 def test_a_model_that_was_made_in_a_scope_trains_there_and_keras_can_go_on():

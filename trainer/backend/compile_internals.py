@@ -17,7 +17,15 @@ from trainer.backend.held_optimizers import parts_of
 
 _DIVIDE_AMONG_REPLICAS = keras_loss.scale_loss_for_distribution
 # What an optimizer keeps when it adopts another's state.
-_KEPT_ATTRIBUTES = ("name", "loss_scale_factor", "_learning_rate", "_variables", "_tracker", "_distribution_strategy")
+_KEPT_ATTRIBUTES = (
+    "name",
+    "loss_scale_factor",
+    "_iterations",
+    "_learning_rate",
+    "_variables",
+    "_tracker",
+    "_distribution_strategy",
+)
 
 
 class Output(NamedTuple):
@@ -76,14 +84,24 @@ def outputs(compiled: CompileLoss, y_true: Any, y_pred: Any, sample_weight: Any)
     return matcher.found
 
 
+def called(model: keras.Model, x: Any, training: bool) -> Any:
+    """As `fit` calls it. If its `call` takes no `training`, the layers inside get none either."""
+    return model(x, training=training) if model._call_has_training_arg else model(x)
+
+
+def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
+    """The running means of the total and of each output's loss. Each `compile` makes new ones."""
+    return [model._loss_tracker, *(model._compile_loss.metrics if model._compile_loss else ())]
+
+
 def own_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool) -> Any:
     """Calls `compute_loss`, with or without `training` as its signature has it."""
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=training)
 
 
-def reduced(loss: keras.Loss, values: Any, sample_weight: Any, mask: Any) -> Any:
+def reduced(loss: keras.Loss, values: Any, sample_weight: Any, mask: Any, reduction: str | None) -> Any:
     """What calling the loss does with the values of its `call`."""
-    return keras_loss.reduce_weighted_values(values, sample_weight, mask, loss.reduction, loss.dtype)
+    return keras_loss.reduce_weighted_values(values, sample_weight, mask, reduction, loss.dtype)
 
 
 def divided_losses() -> contextlib.AbstractContextManager:
@@ -155,7 +173,8 @@ def matching_state(source: keras.Optimizer, target: keras.Optimizer) -> Iterator
 
 def adopt_state(optimizer: keras.Optimizer, clone: keras.Optimizer) -> None:
     """Has the optimizer hold the clone's count and slots, in the order in which Keras saves them."""
-    count, *slots = _state(clone)
+    count, slots = optimizer._iterations, _state(clone)[1:]
+    count._value = clone._iterations.value  # The script may hold `optimizer.iterations`.
     rate = [optimizer._learning_rate] if isinstance(optimizer._learning_rate, keras.Variable) else []
     variables, (is_variable, _) = [count, *rate, *slots], optimizer._tracker.config["variables"]
     tracker = tracking.Tracker({"variables": (is_variable, variables)})

@@ -17,7 +17,7 @@ def as_fit_reads(parts: tuple) -> tuple:
             return False
         return len(part) not in row_counts or all(each is None or _rows(each) in row_counts for each in part)
 
-    return tuple(_without_nones(tuple(part) if are_several(part) else part) for part in parts)
+    return tuple(without_nones(tuple(part) if are_several(part) else part) for part in parts)
 
 
 def is_array(value: Any) -> bool:
@@ -32,7 +32,7 @@ def _rows(value: Any) -> int:
     return keras.tree.flatten(value)[0].shape[0]
 
 
-def _without_nones(value: Any) -> Any:
+def without_nones(value: Any) -> Any:
     """An empty tuple stands for each None: it has no array, and keeps its place in a batch."""
     return _replaced(value, lambda each: each is None, ())
 

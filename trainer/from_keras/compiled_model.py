@@ -30,7 +30,7 @@ class CompiledModel(Traits):
     ) -> None:
         """`uses_train_step` runs the model's `train_step` even if that is Keras's stock one."""
         if compile_internals.is_model(model):
-            _check_compiled(model)
+            check_compiled(model)
         elif isinstance(model, keras.Layer) or not callable(model):
             raise TypeError(f"from_keras takes a compiled keras.Model, or a function that returns one; got {model!r}.")
         if splits["train"] is None:
@@ -41,9 +41,7 @@ class CompiledModel(Traits):
 
     def build(self) -> keras.Model:
         model = self._model()
-        if isinstance(
-            self.strategy, tf.distribute.MultiWorkerMirroredStrategy
-        ):  # One worker must be able to read them.
+        if isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy):  # One worker must read them alone.
             compile_internals.keep_totals_on_each_replica(model.metrics_variables)
         self.names = Names(model)
         self.latest: dict[str, Any] = {}
@@ -66,7 +64,7 @@ class CompiledModel(Traits):
         if training in self.step_logs:
             return self._own_step(batch, training)
         x, y, sample_weight = keras.utils.unpack_x_y_sample_weight(batch)
-        y_pred = self.model(x, training=training)
+        y_pred = compile_internals.called(self.model, x, training)
         sample_weight = batches.by_output(sample_weight, self.model, y_pred)
         if training and self.class_weight:
             sample_weight = class_weights.of_labels(self.class_weight, y, y_pred, sample_weight)
@@ -84,9 +82,13 @@ class CompiledModel(Traits):
             data = data()
         if isinstance(data, tuple):
             return batches.as_fit_reads(data)
-        if isinstance(data, tf.data.Dataset) and self._has_preprocessor:
+        if not isinstance(data, tf.data.Dataset):
+            return data
+        if any(isinstance(spec, tf.NoneTensorSpec) for spec in tf.nest.flatten(data.element_spec)):
+            data = data.map(lambda *parts: batches.without_nones(parts))
+        if self._has_preprocessor:
             # In the pipeline it runs ahead of the step, which then holds no text and can be compiled.
-            return data.map(lambda *batch: {_PREPROCESSED: self._preprocessed(batch)})
+            return data.map(lambda *batch: {_PREPROCESSED: self._prepared(batch)})
         return data
 
     @property
@@ -164,7 +166,7 @@ class CompiledModel(Traits):
             model = self._source()
             if not compile_internals.is_model(model):
                 raise TypeError(f"The function given to from_keras must return a keras.Model; it returned {model!r}.")
-            _check_compiled(model)
+            check_compiled(model)
             return model
         if (tf.distribute.get_strategy() if tf.distribute.has_strategy() else None) is not self.strategy:
             raise ValueError(
@@ -210,6 +212,6 @@ def overrides(model: keras.Model, method: str) -> bool:
     return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
 
 
-def _check_compiled(model: keras.Model) -> None:
+def check_compiled(model: keras.Model) -> None:
     if not model.compiled:
         raise ValueError("The model is not compiled. Call model.compile(loss=...) first.")

@@ -10,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer import arguments
 from trainer.backend import compile_internals
 from trainer.from_keras import batches
 
@@ -45,8 +46,8 @@ class Split(NamedTuple):
         else:
             data = batches.as_fit_reads(parts)
             rows = _row_count(data)
-            batch_size = batch_size or (math.ceil(rows / steps) if steps else 32)
-            length = math.ceil(rows / batch_size) if isinstance(batch_size, numbers.Real) else None
+            batch_size = arguments.to_count(batch_size or (math.ceil(rows / steps) if steps else 32), "batch_size")
+            length = math.ceil(rows / batch_size)
             if len(data) == 1 and not isinstance(data[0], tuple):
                 (data,) = data
         takes_all = steps is not None and length is not None and steps >= length
@@ -63,7 +64,7 @@ class _Replayed:
 
     def __call__(self) -> Iterator[Any]:
         yield from list(self._kept)
-        for batch in self._generator:
+        for batch in map(batches.without_nones, self._generator):
             if self._bytes <= _MOST_KEPT_BYTES:
                 self._keep(batch)
             yield batch
@@ -74,6 +75,18 @@ class _Replayed:
         self._kept.append(tf.nest.map_structure(lambda leaf: leaf.copy() if type(leaf) is np.ndarray else leaf, batch))
         if self._bytes > _MOST_KEPT_BYTES:
             self._kept = []
+
+
+def as_fit_begins(data: Any) -> Any:
+    """`fit` calls a `PyDataset`'s `on_epoch_end` before the first epoch too, and many shuffle their rows only there."""
+    if not isinstance(data, keras.utils.PyDataset):
+        return data
+
+    def begun() -> keras.utils.PyDataset:  # The Trainer calls it under the run's seed.
+        data.on_epoch_end()
+        return data
+
+    return begun
 
 
 def _bytes(leaf: Any) -> int:

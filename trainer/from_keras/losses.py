@@ -52,8 +52,10 @@ def _mean(output: Output) -> Any:
     elements = loss.call(converted(output.y_true), converted(output.y_pred))
     mask = _both(internals.mask_of(output.y_pred), internals.mask_of(elements))
     elements = tf.cast(elements, sum_dtype())
-    if loss.reduction not in _MEANS or elements.shape.rank == 0:
-        return tf.reduce_sum(compile_internals.reduced(loss, elements, sample_weight, mask))
+    if elements.shape.rank == 0:
+        return tf.reduce_sum(compile_internals.reduced(loss, elements, sample_weight, mask, loss.reduction))
+    if loss.reduction not in _MEANS:
+        return _sum_over_replicas(compile_internals.reduced(loss, elements, sample_weight, mask, None))
 
     if sample_weight is not None:
         sample_weight = _lined_up(sample_weight, elements, output.name)
@@ -63,6 +65,12 @@ def _mean(output: Output) -> Any:
             return Weighted(elements, sample_weight)
         elements *= sample_weight  # Keras divides by the number of elements, and not by the sum of these.
     return elements if mask is None else Weighted(elements, mask)
+
+
+def _sum_over_replicas(elements: tf.Tensor) -> tf.Tensor:
+    context = tf.distribute.get_replica_context()
+    by_row = tf.reduce_sum(elements, list(range(1, elements.shape.rank)))
+    return tf.reduce_sum(context.all_gather(by_row, axis=0) if context and context.num_replicas_in_sync > 1 else by_row)
 
 
 def _both(first: Any, second: Any) -> Any:

@@ -9,7 +9,7 @@ from typing import Any
 import attrs
 import keras
 
-from trainer.backend import callback_internals
+from trainer.backend import callback_internals, compile_internals
 from trainer.callback import LoopCallback, Run
 from trainer.keras_callbacks import stock
 from trainer.keras_callbacks.group import Group
@@ -46,14 +46,31 @@ class KerasCallbacks(LoopCallback):
         self.callbacks = list(callbacks)
         self._initial_epoch, self._validation_freq, self._given_params = initial_epoch, validation_freq, params or {}
         self.every = _NEVER
+        self._hosts: list[stock.Hosted] = []
+
+    def begin_before_tracing(self, model: keras.Model) -> None:
+        """As `fit` does, so that whatever `on_train_begin` does to the model, its optimizer or the data counts."""
+        self._meet(model)
+        if model.built or compile_internals.strategy_of(model) is None:  # Under a strategy, `fit` builds it first.
+            early = stock.needing_no_run(self._hosts)
+            for each in early:
+                each.introduce(model, self._given_params)
+            for each in early:
+                each.begin()
+
+    def _meet(self, model: keras.Model) -> None:
+        histories = [each for each in self.callbacks if isinstance(each, keras.callbacks.History)]
+        self.history = histories[-1] if histories else keras.callbacks.History()
+        self._hosts = list(map(stock.hosted, self.callbacks if histories else [*self.callbacks, self.history]))
+        model.history, model.stop_training = self.history, False
 
     def attach(self, built: Built, learner: Any) -> None:
         self._built, self._learner, self._view = built, learner, view_of(built, learner)
         self._place, self.every = _Place(self._initial_epoch), _NEVER
         self._epoch_logs: dict[str, Any] | None = None  # From validation until the epoch's end.
-        histories = [each for each in self.callbacks if isinstance(each, keras.callbacks.History)]
-        self.history = histories[-1] if histories else keras.callbacks.History()
-        self._group = Group(self.callbacks if histories else [*self.callbacks, self.history], self._view, learner)
+        if not self._hosts:
+            self._meet(self._view.model)
+        self._group, self._hosts = Group(self._hosts, self._view, learner), []
 
     def get_state(self) -> dict[str, Any]:
         return {"place": attrs.asdict(self._place)} | self._group.get_state()
@@ -70,7 +87,6 @@ class KerasCallbacks(LoopCallback):
         self.params = {"verbose": verbose, "epochs": epochs, "steps": length.epoch_steps} | self._given_params
         if not model.compiled:
             stock.choose_modes(self.callbacks, self._built.metrics)
-        model.history, model.stop_training = self.history, False
         self._group.epoch = max(run.epoch - 1, 0) if self._place.epoch is None else self._place.epoch
         self._group.begin(run, self.params)
         self._last_logs = {name: column[-1] for name, column in self.history.history.items() if column and run.step}
@@ -101,6 +117,7 @@ class KerasCallbacks(LoopCallback):
         if self._group.followers["train"] or self._view.model.stop_training:  # Keras looks at that only after a batch.
             self._set_batch(run.step - place.epoch_start)
             self._group.call_for_batch(run, "train", "begin", run.step - place.epoch_start, {})
+        self._view.check_unchanged()
 
     def on_step(self, run: Run) -> None:
         """Also at an epoch's end, where the last group of `steps_per_execution` batches may be short."""
@@ -136,8 +153,8 @@ class KerasCallbacks(LoopCallback):
     def on_validation(self, run: Run) -> None:
         """Keras's epoch ends here where it can, as the model still has the weights that were scored."""
         if self._epoch_logs is not None:
-            if any(name.startswith("val_") for name in self._epoch_logs):  # The metrics now hold that pass.
-                self._view.note_metrics()
+            if tested := {name[4:]: value for name, value in self._epoch_logs.items() if name.startswith("val_")}:
+                self._view.note_metrics(tested)  # The metrics now hold that pass.
             for name, value in self._end_epoch(run, self._epoch_logs).items():
                 if name not in run.names and name != "step" and name.isprintable():
                     run.log(name, value)
@@ -172,7 +189,7 @@ class KerasCallbacks(LoopCallback):
 
     def _training_logs(self, run: Run) -> dict[str, Any]:
         logs = self._with_bad_loss(self._view.logs(run.metrics))
-        self._view.note_metrics()
+        self._view.note_metrics(logs)
         self.on_step(run)
         if self._place.bad_loss is not None:
             for callback in self._group.terminators:

@@ -1,7 +1,8 @@
-"""A Keras callback has no `get_state`, so its plain attributes stand for its state."""
+"""A Keras callback has no `get_state`, so its plain attributes and its variables stand for its state."""
 
 import collections
 import functools
+import itertools
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -9,6 +10,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.backend.variables import read
 from trainer.masking import masked
 
 _SCALARS = {bool, int, float, type(None)}
@@ -33,8 +35,11 @@ class Attributes:
         self._first = {name: _fingerprint(value) for name, value in self._attributes().items()}
 
     def get_state(self) -> dict[str, dict[str, Any]]:
-        state: dict[str, dict[str, Any]] = {"changed": {}, "unchanged": {}}
+        state: dict[str, dict[str, Any]] = {"changed": {}, "unchanged": {}, "variables": {}}
         for name, value in self._attributes().items():
+            if variables := self._own_variables(value):
+                state["variables"][name] = list(map(read, variables))
+                continue
             is_unchanged = name in self._first and _fingerprint(value) == self._first[name]
             if is_unchanged and _size(value) > _FEW:
                 continue
@@ -53,9 +58,31 @@ class Attributes:
             except _NotPlain:  # It now holds something that `on_train_begin` has opened.
                 continue
             held[name] = _filled(held.get(name), _decoded(saved))
+        for name, values in state["variables"].items():
+            variables = self._own_variables(held.get(name))
+            if [tuple(each.shape) for each in variables] == [tuple(each.shape) for each in values]:
+                for variable, value in zip(variables, values, strict=True):
+                    variable.assign(value)
+
+    def _own_variables(self, value: Any) -> list[Any]:
+        """Without those of the model in training, which the checkpoint has anyway."""
+        found = _variables(value)
+        known = set(map(id, getattr(self._callback.model, "variables", ()))) if found else ()
+        return [variable for variable in found if id(variable) not in known]
 
     def _attributes(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self._callback).items() if name not in self._left_out}
+
+
+def _variables(value: Any) -> list[Any]:
+    """Those of a variable, a metric or a layer, or of a list or a dict of those."""
+    if isinstance(value, keras.Variable | tf.Variable):
+        return [value]
+    if isinstance(value, keras.Metric | keras.Layer):
+        return value.variables
+    members = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    found = itertools.takewhile(bool, map(_variables, members))  # A long list of numbers is not walked.
+    return [variable for variables in found for variable in variables]
 
 
 def _encoded(value: Any, name: str) -> Any:

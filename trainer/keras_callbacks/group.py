@@ -5,8 +5,6 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-import keras
-
 from trainer.backend.variables import Backup
 from trainer.callback import Run
 from trainer.keras_callbacks import stock
@@ -22,7 +20,7 @@ class _Copied(dict):
 
 
 class Group:
-    def __init__(self, callbacks: Sequence[keras.callbacks.Callback], view: View, learner: Any) -> None:
+    def __init__(self, hosts: Sequence[stock.Hosted], view: View, learner: Any) -> None:
         self._view, self._learner = view, learner
         self.rates = RateLink(learner, view.uses_own_optimizer)
         self.epoch = 0
@@ -31,9 +29,9 @@ class Group:
         """For "train" and "test", those that are called around each batch."""
         self._hosted: dict[str, stock.Hosted] = {}
         ranks: collections.Counter[str] = collections.Counter()
-        for callback in callbacks:
-            kind = type(callback).__name__
-            self._hosted[f"{kind}-{ranks[kind]}"] = stock.hosted(callback)
+        for each in hosts:
+            kind = type(each.callback).__name__
+            self._hosted[f"{kind}-{ranks[kind]}"] = each
             ranks[kind] += 1
         self._saved: dict[str, Any] = {}
         self._states: dict[int, Any] = {}
@@ -63,8 +61,7 @@ class Group:
         unchanged = Backup(self._learner.variables().values() if self._saved else ())
         with unchanged, self._calling(run, keeps_rates=not self._saved):
             for each in self._hosted.values():
-                each.callback.set_model(self._view.model)
-                each.callback.set_params(params)
+                each.introduce(self._view.model, params)
             for key, each in self._hosted.items():
                 if key in self._saved:
                     each.resume(self._saved[key], self._view.present_name)

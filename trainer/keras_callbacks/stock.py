@@ -1,5 +1,6 @@
 """One Keras callback in a run. Most need nothing special; the subclasses are the stock ones that do."""
 
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -30,6 +31,7 @@ class Hosted:
     def __init__(self, callback: Any) -> None:
         self.callback = callback
         self._attributes = Attributes(callback, self.left_out if isinstance(callback, _STOCK) else ())
+        self._has_begun = False
 
     def takes_part(self, run: Run, learner: Any) -> bool:
         return not self.writes_files or (run.is_chief and not run.is_trial)
@@ -47,8 +49,15 @@ class Hosted:
         """`rename` turns the name of a log into one that is the same in every process."""
         return self._attributes.get_state()
 
+    def introduce(self, model: keras.Model, params: dict[str, Any]) -> None:
+        if not self._has_begun:
+            self.callback.set_model(model)
+            self.callback.set_params(params)
+
     def begin(self) -> None:
-        self.callback.on_train_begin({})
+        if not self._has_begun:
+            self.callback.on_train_begin({})
+            self._has_begun = True
 
     def resume(self, state: dict[str, Any], rename: Rename) -> None:
         """In place of `begin`. That hook still runs, as it may open files or make objects that no checkpoint holds."""
@@ -179,6 +188,12 @@ def overrides(callback: keras.callbacks.Callback, hook: str, base: Any = _Callba
 
 def hosted(callback: keras.callbacks.Callback) -> Hosted:
     return next((special for special in _SPECIAL if isinstance(callback, special.kind)), Hosted)(callback)
+
+
+def needing_no_run(hosts: list[Hosted]) -> list[Hosted]:
+    """Those that can begin before a run is set up. One behind `BackupAndRestore` must see the model that it loads."""
+    ahead = itertools.takewhile(lambda each: not isinstance(each, _BackupAndRestore), hosts)
+    return [each for each in ahead if type(each) is Hosted]
 
 
 def choose_modes(callbacks: list[Any], metrics: dict[str, Any]) -> None:

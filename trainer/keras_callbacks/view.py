@@ -8,6 +8,7 @@ from typing import Any
 import keras
 import numpy as np
 
+from trainer.backend import compile_internals
 from trainer.backend.held_optimizers import held_optimizers, parts_of
 from trainer.backend.variables import Backup, raw
 from trainer.callback import Run
@@ -60,7 +61,10 @@ class View:
     def with_last_metrics(self, shown: bool) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
-    def note_metrics(self) -> None:
+    def check_unchanged(self) -> None:
+        pass
+
+    def note_metrics(self, logs: Mapping[str, Any]) -> None:
         pass
 
     def show_last_metrics(self) -> None:
@@ -73,6 +77,7 @@ class _CompiledView(View):
         self._module = module
         self._totals = list(map(raw, module.metrics.variables))  # Keras's own `assign` is several times slower.
         self._last_pass = Backup([])
+        self._trackers = compile_internals.loss_trackers(self.model)
         self.steps_per_execution = self.model.steps_per_execution
         parts = {id(part) for each in held_optimizers(self.model).values() for part in parts_of(each)}
         self.uses_own_optimizer = all(id(member.pattern) in parts for member in learner.optimizers.members)
@@ -110,9 +115,21 @@ class _CompiledView(View):
                 self.show_last_metrics()
             yield
 
-    def note_metrics(self) -> None:
+    def check_unchanged(self) -> None:
+        if compile_internals.loss_trackers(self.model)[0] is not self._trackers[0]:
+            raise ValueError(
+                "A Keras callback compiled the model again, but the run keeps the loss and the optimizer that it "
+                "started with. Set `trainable` and `optimizer.learning_rate` with no compile, or fit in two stages."
+            )
+
+    def note_metrics(self, logs: Mapping[str, Any]) -> None:
         """Call it while they hold a whole pass. The Trainer resets them at once, and `fit` only at the next epoch."""
-        self._last_pass = Backup(self._totals)
+        with Backup(self._totals):
+            for tracker in self._trackers:
+                if tracker.name in logs and not self._module.takes_own_steps:  # The Trainer's step keeps its own means.
+                    raw(tracker.total).assign(logs[tracker.name])
+                    raw(tracker.count).assign(1)
+            self._last_pass = Backup(self._totals)
 
     def show_last_metrics(self) -> None:
         self._last_pass.restore()
