@@ -98,7 +98,7 @@ def never_training(seen: Seen, models: list[Any]) -> Iterator[str]:
     if names:
         yield (
             f"{', '.join(names)} never got training=True, so it does in training what it does in inference. "
-            "Call self.model(inputs, training=training) in loss()."
+            "Call self.model(inputs, training=training) in loss(), and give the model's call a training argument."
         )
 
 

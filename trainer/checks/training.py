@@ -124,7 +124,8 @@ class Checks:
         elif replicas > 1 or accumulate > 1:
             batch, adds_losses = stream.peek(), bool(self.watcher.seen.added)
             for name, message in scalars.that_are_no_means(self._built, self._objective, trace, batch, adds_losses):
-                if name in self._losses and replicas > 1:
+                # In a scope of the user's own, a loss for each replica is what Keras trains on too.
+                if name in self._losses and replicas > 1 and self._built.traits.strategy is None:
                     raise ValueError(message)
                 warn(message)
 

@@ -10,9 +10,11 @@ from trainer.backend import graphs
 from trainer.backend.variables import copies, is_seed, raw, unique
 from trainer.checks.watching import Seen
 from trainer.data import Stream
+from trainer.messages import warn
 from trainer.model.built import Built
 from trainer.traced import first_trace
 from trainer.traced.objective import Objective
+from trainer.traits import Traits
 
 
 def check_placement(built: Built, trace: first_trace.Trace) -> None:
@@ -78,7 +80,10 @@ def check_strays(
     strays = first_trace.run(built, reached, stream, eager=trace.graph is None).result
     if strays:
         listed = ", ".join(f"{variable.name.split(':')[0]} {variable.shape}" for variable in strays[:4])
-        raise ValueError(
+        message = (
             f"loss() uses trainable weights that are not in what build() returned, so they would never be trained: "
             f"{listed}. Put them in the model, return a dict of models, or set trainable = False."
         )
+        if not isinstance(built.module, Traits):
+            raise ValueError(message)
+        warn(message)  # Keras leaves them alone, and scripts with a perceptual loss count on that.

@@ -87,7 +87,7 @@ class Watcher:
         yield internals.probabilities_noted(self.seen.probabilities)
         yield patching.wrapped(keras.Layer, "losses", on_losses)
         yield python_state.reads_noted(self._built.module, self.seen.attributes_read)
-        if self._built.hardware.replicas > 1:
+        if self._built.hardware.replicas > 1 and not self._built.traits.takes_own_steps:
             yield patching.wrapped(tf.nn, "compute_average_loss", _refuse_averaging)
 
     def _on_layers(self) -> Iterator[contextlib.AbstractContextManager]:

@@ -45,6 +45,7 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> Hi
             parts = make_parts(setup, start, directory, History(path), stopwatch)
         except tf.errors.ResourceExhaustedError as error:
             raise out_of_memory.while_setting_up(setup.built) from error
+        parts.learner.share_state()  # Before the step is traced, as a loss may read its optimizer's count.
         try:
             startup.check(parts, start)
         except tf.errors.ResourceExhaustedError as error:
@@ -66,7 +67,6 @@ def _train(parts: Parts, checkpoints: Checkpoints | None, reporter: Reporter, si
     saver = Saver(parts, checkpoints, reporter.events.flush)
     hooks = Hooks(parts, reporter, saver)
     with hooks.closing():
-        parts.learner.share_state()
         hooks.call("on_start")
         if checkpoints:
             parts.callback_states.check()
