@@ -62,7 +62,7 @@ def test_time_is_summed_over_restarts_and_is_no_part_of_the_rows(waste, capsys):
     assert list(history.history) == ["loss", "learning_rate"]
 
 
-def test_compiling_for_each_new_shape_is_named(waste, capsys, monkeypatch):
+def test_compiling_is_blamed_on_new_shapes_only_where_there_are_many(waste, capsys, monkeypatch):
     run = Blocks.function
     monkeypatch.setattr(Blocks, "function", lambda *arguments: functools.partial(slowly, run(*arguments)))
 
@@ -74,6 +74,8 @@ def test_compiling_for_each_new_shape_is_named(waste, capsys, monkeypatch):
     with pytest.warns(TrainerWarning, match="each new shape"):
         fit(Rate(widths), compile="xla", progress=True)
     assert "Pad the batches to a few fixed lengths" in capsys.readouterr().out
+    fit(Mean(np.zeros(3), np.zeros(3)), batch_size=2, progress=True)
+    assert "Pad the batches" not in capsys.readouterr().out
 
 
 def test_a_straggler_is_named():

@@ -51,18 +51,18 @@ class Stopwatch:
     def since_start_up(self) -> dict[str, float]:
         return {part: seconds - self._start_up[part] for part, seconds in self._seconds.items()}
 
-    def closing_line(self, workers: dict[str, dict[str, float]]) -> str:
+    def closing_line(self, workers: dict[str, dict[str, float]], has_many_shapes: bool = False) -> str:
         """`workers` has each worker's `since_start_up`, by its name."""
         totals = self.totals()
         total = totals.pop("total")
         shares = [f"{part} {seconds / total:.0%}" for part, seconds in totals.items() if seconds / total >= 0.005]
-        advice = _straggler(workers) or self._advice()
+        advice = _straggler(workers) or self._advice(has_many_shapes)
         return f"Took {duration(total)}: {', '.join(shares)}. {advice}".strip()
 
-    def _advice(self) -> str:
+    def _advice(self, has_many_shapes: bool) -> str:
         seconds = self.since_start_up()
         part = max(seconds, key=seconds.__getitem__)
-        if not _is_most(seconds[part], sum(seconds.values())):
+        if not _is_most(seconds[part], sum(seconds.values())) or (part == "compiling" and not has_many_shapes):
             return ""
         if part == "hooks":
             slowest = max(self.by_callback, key=self.by_callback.__getitem__, default="a callback")

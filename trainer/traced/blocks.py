@@ -50,6 +50,11 @@ class Blocks:
         self.compiling_seconds = 0.0
         """Spent in all on tracing, and on the calls that had to optimize a graph or compile for new shapes."""
 
+    @property
+    def has_met_many_shapes(self) -> bool:
+        """More than a full batch and the short ones that any run may have."""
+        return len(self._seen) > 4
+
     def run(self, page: Page, plan: np.ndarray | None = None) -> list[np.ndarray]:
         """Each output of the page's batches, joined on the first axis. It stops after a batch that says so."""
         arguments, function = self._arguments(page, plan), self.function(page, plan)
