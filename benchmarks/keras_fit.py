@@ -14,6 +14,8 @@ def dataset(work):
 
     if work.form == "cached":
         return tf.data.Dataset.from_tensor_slices(work.arrays()).batch(work.batch).cache()
+    if work.form == "shuffled":
+        return tf.data.Dataset.from_tensor_slices(work.arrays()).shuffle(1024).batch(work.batch)
     batches = work.batches()
 
     def read():

@@ -94,7 +94,7 @@ def teams_for(name, peers, baseline):
         "`fit`": [plain],
         "`fit` at its best": [plain, *(Contender("keras_fit", name, **tuning) for tuning in TUNINGS)],
     }
-    if peers and work.form not in ("cached", "waiting"):  # Those two time tf.data.
+    if peers and work.form not in ("cached", "shuffled", "waiting"):  # Those time tf.data.
         on_jax = {"python": peers, "environment": {"KERAS_BACKEND": "jax"}}
         teams["`fit` on JAX"] = [Contender("keras_fit", name, **on_jax, steps_per_execution=n) for n in (1, 32)]
         teams["Lightning"] = [Contender("lightning_fit", name, **on_jax)]

@@ -55,7 +55,7 @@ class Work:
     draw: Callable
     batch: int
     steps: int  # In an epoch. A multiple of 32, the largest steps_per_execution tried.
-    form: str = "arrays"  # Or a dataset: "cached", "lengths" or "waiting".
+    form: str = "arrays"  # Or a dataset: "cached", "shuffled", "lengths" or "waiting".
     optimizer: str = "adam"
     lazy: bool = False
 
@@ -77,6 +77,7 @@ WORKS = {
     "mlp": _mlp,
     "mlp-1024": attrs.evolve(_mlp, title="The same, batch 1024", batch=1024, steps=128),
     "mlp-dataset": attrs.evolve(_mlp, title="The same, batch 32, cached dataset", form="cached"),
+    "mlp-shuffled": attrs.evolve(_mlp, title="The same, batch 32, shuffled dataset", form="shuffled"),
     "gru": Work("2 x GRU(32), 16 steps, batch 32", models.gru, numbers(16, 1), 32, 192),
     "transformer": _transformer,
     "waiting": attrs.evolve(_transformer, title="The same, on an input that waits 20 ms a batch", form="waiting"),

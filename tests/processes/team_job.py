@@ -3,6 +3,7 @@
 import json
 import time
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import tensorflow as tf
@@ -28,6 +29,12 @@ def values_of_any_length():
 def one_seed_and_directory():
     history = fit(module := Net(regression(8)), seed=None, batch_size=4)
     return [history.run_dir, cases.outcome(module, history)]
+
+
+def one_is_slow():
+    real, hours = time.monotonic, []
+    with mock.patch.object(time, "monotonic", lambda: real() + 3600 * sum(hours)):
+        fit(Rate(2), max_steps=1, progress=True, callbacks=[Lambda(on_step=lambda run: hours.append(worker))])
 
 
 def the_chief_decides():
@@ -115,6 +122,7 @@ outcomes = {case.__name__: attempt(case, {"run_dir": case.__name__}) for case in
 for function in (
     values_of_any_length,
     one_seed_and_directory,
+    one_is_slow,
     more_batches,
     more_batches_unforeseen,
     more_validation_batches,

@@ -60,6 +60,7 @@ def test_two_workers_equal_one_cpu_and_no_mismatch_hangs():
     assert other["a_hook_fails_on_one"].startswith("ZeroDivisionError")
     assert "failed (worker 1) with 'ZeroDivisionError" in chief["a_hook_fails_on_one"]
     assert "failed (worker 1) with 'MemoryError: No room." in chief["one_fails_while_the_other_is_in_a_step"]
+    assert "The others mostly wait for worker 1, which is slow in its hooks" in first.output
     assert "retracing" not in first.output + second.output
 
 
