@@ -1,5 +1,6 @@
 """All that a `tf.data` pipeline draws follows from the run's seed, the pass and the position."""
 
+import gc
 import random
 import warnings
 from pathlib import Path
@@ -330,3 +331,21 @@ def test_predict_on_a_dataset_that_shuffles_is_told():
     fit(module := Mean([1.0]))
     with pytest.warns(TrainerWarning, match="predictions are in an order"):
         trainer().predict(module, ids().shuffle(6).batch(2))
+
+
+@pytest.mark.parametrize("seed", [None, 0])
+def test_branches_and_nested_functions_draw_apart_unless_given_one_seed(opened, seed):
+    def draw():
+        return tf.random.uniform([], seed=seed)
+
+    def views(x):
+        nested = tf.function(draw)
+        return tf.stack([nested(), nested(), tf.cond(x >= 0, draw, lambda: x), tf.cond(x >= 0, draw, lambda: x)])
+
+    def data():
+        rows = ids().map(views).batch(3)
+        gc.collect()  # Only the map's trace still holds the nested function.
+        return rows
+
+    (batch,) = read(opened(data), 1)
+    assert [len(set(row)) for row in batch] == [4 if seed is None else 1] * 3

@@ -1,5 +1,7 @@
 """A place is a count of examples, so a run goes on with another batch size, and with other rows."""
 
+from pathlib import Path
+
 import keras
 import numpy as np
 import pytest
@@ -86,6 +88,19 @@ def test_the_run_goes_on_once_the_row_that_gave_nan_is_dropped(form):
         fit(resumed := module(np.float32([4, 6, 10])), **options)
     assert any("had 4" in str(each.message) and "now has 3" in str(each.message) for each in caught)
     assert resumed.w == 7  # Halfway to 4, to 6 and to 10.
+
+
+def test_the_run_goes_on_once_a_row_that_its_saved_iterator_holds_is_dropped():
+    def module(*lines):
+        Path("rows").write_text("\n".join(lines))
+        return Mean(tf.data.TextLineDataset("rows").map(tf.strings.to_number).repeat().batch(1))
+
+    options = {"optimizer": sgd(0.25), "run_dir": "run", "max_bad_steps": 0, "max_steps": 3}
+    with pytest.raises(FloatingPointError):
+        fit(module("4", "6", "nan", "10"), **options)
+    with pytest.warns(TrainerWarning, match="Reading up to the place"):
+        fit(resumed := module("4", "6", "10"), **options)
+    assert resumed.w == 7
 
 
 @pytest.mark.parametrize("make", [np.arange, lambda count: Items(count, int)], ids=["arrays", "by index"])

@@ -1,10 +1,12 @@
 """A pipeline with a saved iterator goes on from the same example, with another mix or another batch size."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 import tensorflow as tf
 from helpers import Ids, fit
-from streams import read
+from streams import examples_of, read
 
 from trainer import TrainerWarning
 
@@ -118,3 +120,63 @@ def test_a_map_that_has_the_batch_size_built_in_is_replayed(opened):
 
     with pytest.warns(TrainerWarning, match="Reading up to the place"):
         assert np.concatenate(in_turns(opened, [data(4), data(2)], 3), axis=None).tolist() == list(range(18))
+
+
+def test_a_finite_mix_still_ends_after_a_resume_that_follows_the_end_of_one_source(opened):
+    def data():
+        sources = [Dataset.range(40), Dataset.range(100, 102)]
+        return Dataset.choose_from_datasets(sources, Dataset.range(2).repeat(), False).batch(2)
+
+    def long_mix():
+        return Dataset.sample_from_datasets([Dataset.range(99), Dataset.range(99)]).batch(2)
+
+    read(stream := opened(long_mix), 2)
+    assert "iterator" in stream.get_state()["source"]
+    read(stream := opened(data), 8)
+    state = stream.get_state()
+    assert "iterator" not in state["source"]  # Loading it would hang.
+    (resumed := opened(data)).set_state(state)
+    assert examples_of(read(resumed, 14)) == [*range(14, 40), "end", 0, 100]
+
+
+def shards(folder, first):
+    Path(folder).mkdir(exist_ok=True)
+    Path(folder, "train-0").write_text("".join(f"{first + row}\n" for row in range(999)))
+    return tf.data.TextLineDataset([f"{folder}/train-0"]).map(tf.strings.to_number).repeat()
+
+
+def test_sources_whose_files_have_the_same_names_keep_their_own_places(opened):
+    def data(*weights):
+        return lambda: Dataset.sample_from_datasets([shards("a", 0), shards("b", 1000)], weights).batch(4)
+
+    turns = np.array(in_turns(opened, [data(0.5, 0.5), data(0.0, 1.0)], 20))
+    assert turns[1, 10:].min() >= 1000
+    assert turns[turns >= 1000].tolist() == list(range(1000, 1000 + (turns >= 1000).sum()))
+
+
+def test_a_saved_iterator_does_not_read_on_in_the_files_of_another_folder(opened):
+    with pytest.warns(TrainerWarning, match="Reading up to the place"):
+        turns = in_turns(opened, [lambda: shards("a", 0).batch(2), lambda: shards("b", 1000).batch(2)], 2)
+    assert np.ravel(turns).tolist() == [0, 1, 2, 3, 1004, 1005, 1006, 1007]
+
+
+def test_a_saved_iterator_does_not_keep_rows_that_were_changed(opened):
+    def data(label):
+        return lambda: Dataset.from_tensor_slices([label] * 9).shuffle(9).repeat().batch(2)
+
+    with pytest.warns(TrainerWarning, match="Reading up to the place"):
+        assert in_turns(opened, [data(0), data(1)], 2)[1] == [[1, 1], [1, 1]]
+
+
+@pytest.mark.parametrize("rounds", [lambda rows: rows, Dataset.cache, Dataset.repeat])
+def test_a_shuffle_buffer_of_so_many_batches_keeps_its_order_with_another_batch_size(opened, rounds):
+    def data(size):
+        return lambda: rounds(Dataset.range(99).shuffle(8 * size, seed=1)).batch(size)
+
+    turns = in_turns(opened, [data(4), data(2), data(3)], 4)
+    assert np.concatenate(turns, axis=None).tolist() == examples_of(read(opened(data(4)), 9))
+
+
+def test_another_size_of_batches_that_are_shuffled_whole_is_told(opened):
+    with pytest.warns(TrainerWarning, match="shuffles whole batches"):
+        in_turns(opened, [lambda size=size: Dataset.range(40).batch(size).shuffle(9) for size in (4, 2)], 2)

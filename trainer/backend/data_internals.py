@@ -117,9 +117,13 @@ def variable_shape(handle: tf.Tensor) -> list[int] | None:
     return [axis.size for axis in found[0].shape.dim] if found else None
 
 
-def automatic_seeds(graph: tf.Graph) -> int:
-    """Under a global seed, the ops that were given none have the seeds from 0 up to this."""
-    return random_seed._graph_to_seed_dict.get(graph, 0)
+def automatic_seeds(name: str, graph: tf.Graph) -> dict[str, int]:
+    """For a function and each inside it: under a global seed, its ops that were given none have those below this."""
+    found = {name: random_seed._graph_to_seed_dict.get(graph, 0)}
+    for inner in graph._functions.values():
+        if inner._cached_graph is not None:
+            found |= automatic_seeds(tf.compat.as_text(inner.name), inner._cached_graph)
+    return found
 
 
 def op_signature(op_type: str) -> Any:

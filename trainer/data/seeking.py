@@ -58,7 +58,7 @@ class Seeker:
             return place
         marked, mark = place, state.get("mark")  # Format 1 has the checksum of the next batch.
         if saved and self.source.snapshot:
-            self.reader.snapshot = saved
+            saved = self.reader.snapshot = saved | {"failed": state.get("failed", False)}
         elif last.get("mark") is not None and self.source.rereads(place_in(last), place):
             marked, mark = place_in(last), last["mark"]
         try:

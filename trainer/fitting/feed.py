@@ -13,6 +13,7 @@ class Feed:
         self.stream = stream
         self._open: list[Page] = []  # The batches of a step that has begun, and is neither applied nor skipped.
         self._waiting: list[Page] = []  # Those that are yet to run.
+        self._failed = False  # Whether the next step was begun, and taken back.
 
     @property
     def open_count(self) -> int:
@@ -36,7 +37,7 @@ class Feed:
 
     def move_on(self, ran: int, used_up: int) -> None:
         """`ran` batches of the next page have run, and the first `used_up` of them in steps that took effect."""
-        page = self._waiting.pop(0)
+        page, self._failed = self._waiting.pop(0), False
         if ran < page.count:
             self._waiting.insert(0, _part(page, ran, page.count))
         if used_up:
@@ -48,11 +49,13 @@ class Feed:
         self._open = []
 
     def take_back_open_step(self) -> None:
+        self._failed = self._failed or bool(self._open)
         self._waiting = self._open + self._waiting
         self._open = []
 
     def get_state(self) -> dict[str, Any]:
-        return self.stream.get_state(unread=sum(page.count for page in self._waiting))
+        state = self.stream.get_state(unread=sum(page.count for page in self._waiting))
+        return state | {"failed": True} if self._failed else state
 
 
 def _part(page: Page, start: int, stop: int) -> Page:

@@ -139,7 +139,7 @@ class Copy:
             return from_variant(tf.raw_ops.RandomDataset(**options), stage.element_spec)
         variant = tf.raw_ops.ShuffleDatasetV3(
             input_dataset=to_variant(sources[0]),
-            buffer_size=stages.setting(stage, "buffer_size"),
+            buffer_size=self._plan.changes.buffers.get(stage, stages.setting(stage, "buffer_size")),
             seed_generator=tf.raw_ops.DummySeedGenerator(),
             reshuffle_each_iteration=stages.reshuffles(stage) and number is None,
             **options,

@@ -23,11 +23,14 @@ class FileOrder:
         reads_files = any(stages.ops(stage) & _FILE_OPS or stages.runs_python(stage) for stage in every)
         self.names: int | None = None
         """A checksum of the files' names, in any order and wherever they lie."""
+        self.paths: int | None = None
+        """One of their whole paths."""
         self.state: dict[str, Any] | None = None
         if not (reads_files and lists):
             return
-        names = sorted(os.path.basename(path) for tensor in lists for path in tensor.numpy())
-        self.names = checksum(np.array(names, object))
+        paths = sorted(path for tensor in lists for path in tensor.numpy())
+        self.paths = checksum(np.array(paths, object))
+        self.names = checksum(np.array(sorted(map(os.path.basename, paths)), object))
         self._sorting = np.argsort(lists[0].numpy(), kind="stable")
         self.is_sorted = bool((np.diff(self._sorting) > 0).all())
         if len({len(tensor) for tensor in lists}) == 1:

@@ -16,6 +16,7 @@ from trainer.backend import data_internals
 from trainer.data.tf_data import stages
 
 _MIX = re.compile(rb"(?:.*\|)?(Iterator::[^@]*?::DirectedInterleave)@@", re.DOTALL)
+_SOURCE = re.compile(rb"(Iterator::[^@|]*::DirectedInterleave):data_input_impl_empty(\[\d+\])")
 _ANYWHERE = b"<source>"
 
 
@@ -83,12 +84,21 @@ class Mix:
         return data_internals.state_from_parts(parts)
 
 
+def has_ended_source(state: tf.Tensor) -> bool:
+    """Such a source is left out of the state. Once loaded, the mix waits for it to end again, and may spin for ever."""
+    keys = [part.metadata for part in data_internals.state_parts(state)]
+    sources = [path + index for each in keys for path, index in _SOURCE.findall(each)]
+    return not all(any(source in each for each in keys) for source in sources)
+
+
 def _name(source: Any) -> str:
     made_of = [(type(stage).__name__, str(stages.setting(stage, "buffer_size"))) for stage in stages.walk(source)]
     nodes = [node for stage in stages.walk(source) for graph in stages.traces(stage) for node in graph.get_operations()]
     constants = [node.get_attr("value").SerializeToString() for node in nodes if node.type == "Const"]
     single = [each for stage in stages.walk(source) if stages.is_a(stage, "_TensorDataset") for each in _values(stage)]
-    halves = [stages.selection(source), single], [made_of, constants]  # Which examples it reads, and how.
+    # Shards in different folders often have the same names.
+    paths = [min(each.numpy().flat, default=b"") for each in stages.slices(source) if each.dtype == tf.string]
+    halves = [stages.selection(source), single, paths], [made_of, constants]  # Which examples it reads, and how.
     return "".join(f"{zlib.crc32(repr(half).encode()):08x}" for half in halves)
 
 

@@ -55,7 +55,7 @@ class Pipeline(Source):
         seeded = [stage for stage in survey.shuffles if training and not stages.is_unseeded(stage)]
         self._orders = _orders.setdefault(seeded[-1], _Orders()) if seeded else _Orders()
         self._first_pass = self._orders.first_by_seed.setdefault(seed, self._orders.used)
-        self._files = FileOrder(dataset)
+        self.files = FileOrder(dataset)
         self.changes = Changes(seed=seeds.derived(*self.seeds_for()))
         self._copy: Copy | None = None
         self._copy_error: Exception | None = None
@@ -118,7 +118,13 @@ class Pipeline(Source):
     def set_state(self, place: Place, state: Any) -> Place | None:
         if self.training:
             self.take_seeds(state or {})
-        if start := self._jump_in_repeat(place, (state or {}).get("batch_size")):
+        old_size = (state or {}).get("batch_size")
+        if place.position and old_size not in (None, self.batch_size) and stages.shuffles_batches(self.survey.dataset):
+            self.warnings.append(
+                f"{self.name} shuffles whole batches, and their size has changed, so this pass may repeat or miss some "
+                "examples. Shuffle before batching."
+            )
+        if start := self._jump_in_repeat(place, old_size):
             return start
         users_shuffles = self.copy.users_shuffles
         if self.survey.repeats and (users_shuffles or self.survey.generators):  # Its count of passes is unknown.
@@ -156,7 +162,12 @@ class Pipeline(Source):
         if len(saved := state.get("shuffle_seeds", [])) == len(self.survey.shuffles):
             pairs = zip(self.survey.shuffles, saved, self._shuffle_seeds(), strict=True)
             changes["shuffle_seeds"] = {stage: tuple(old) for stage, old, own in pairs if list(old) != own and any(old)}
-        changes["order"] = self._files.follow(state.get("files"))
+        # A buffer of so many batches, as an image folder has, keeps its size with another batch size, and so its order.
+        buffers = zip(self.survey.buffers.items(), state.get("buffers", []), strict=False)
+        changes["buffers"] = {
+            stage: old for (stage, own), (batches, old) in buffers if own != old and self._in_batches(own) == batches
+        }
+        changes["order"] = self.files.follow(state.get("files"))
         self.change(**changes)
         self._state = self._own_state()
 
@@ -193,7 +204,7 @@ class Pipeline(Source):
         dataset = self.survey.dataset
         return Description(
             caveats=[f"{self.name} {caveat}" for caveat in self._caveats()],
-            checksum=lambda: self._checksum,
+            checksum=lambda: self.contents,
             fingerprint=lambda: zlib.crc32(repr(stages.selection(dataset)).encode()),
             first_rows=self._first_rows,
         )
@@ -225,16 +236,21 @@ class Pipeline(Source):
 
     def _own_state(self) -> dict[str, Any]:
         seeded = {"seed": self.changes.seed, "first_pass": self._first_pass, "shuffle_seeds": self._shuffle_seeds()}
-        return seeded | {"files": self._files.state, "batch_size": self.batch_size}
+        own = self.survey.buffers.items()
+        buffers = [[self._in_batches(size), self.changes.buffers.get(stage, size)] for stage, size in own]
+        return seeded | {"buffers": buffers, "files": self.files.state, "batch_size": self.batch_size}
+
+    def _in_batches(self, examples: int) -> float:
+        return examples / (self.batch_size or 1)
 
     @functools.cached_property
-    def _checksum(self) -> int | None:
+    def contents(self) -> int | None:
         if self.survey.mixes:  # Its sources may come and go, and each is known by its own.
             return None
-        if self._files.names is not None and self.changes.seed is not None:  # Its labels may come in any order.
+        if self.files.names is not None and self.changes.seed is not None:  # Its labels may come in any order.
             if self.training:
-                return self._files.names
-            if not self._files.is_sorted:
+                return self.files.names
+            if not self.files.is_sorted:
                 return None
         arrays = stages.arrays(self.survey.dataset)
         sums = [checksum(array[:: math.ceil(array.shape.num_elements() / _SUMMED_VALUES) or 1]) for array in arrays]

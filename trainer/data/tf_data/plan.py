@@ -20,6 +20,8 @@ class Changes:
     """None leaves all randomness as the user made it."""
     shuffle_seeds: dict[Any, tuple[int, int]] = attrs.Factory(dict)
     """In place of those that these stages have."""
+    buffers: dict[Any, int] = attrs.Factory(dict)
+    """The sizes of these shuffles' buffers."""
     order: np.ndarray | None = None
     """In which to read each tensor of as many rows."""
     batch_size: int | None = None
@@ -75,7 +77,7 @@ class Plan:
     def reseeds(self, stage: Any) -> bool:
         if self.changes.seed is None or not stages.has_seeds(stage) or stage in self._kept:
             return False
-        return stages.reshuffles(stage) or self._has_new_seeds(stage)
+        return stages.reshuffles(stage) or self._has_new_order(stage)
 
     def keys(self, stage: Any) -> bool:
         is_random = stages.draws(stage) or (stages.runs_python(stage) and not stages.is_generator(stage))
@@ -85,8 +87,8 @@ class Plan:
         order = self.changes.order
         return order is not None and stages.is_a(stage, "_TensorSlice") and stages.cardinality(stage) == len(order)
 
-    def _has_new_seeds(self, stage: Any) -> bool:
-        return stages.is_unseeded(stage) or stage in self.changes.shuffle_seeds
+    def _has_new_order(self, stage: Any) -> bool:
+        return stages.is_unseeded(stage) or stage in self.changes.shuffle_seeds or stage in self.changes.buffers
 
     def _copies(self, stage: Any) -> bool:
         is_named = stage is self.changes.lone_source or stage in self.changes.given
@@ -106,7 +108,7 @@ class Plan:
         before = list(stages.walk(cache))
         if stages.cache_file(cache) or self.changes.seed is None or not self._kept.isdisjoint(before):
             return False
-        return any(self._has_new_seeds(stage) or stages.draws(stage) or self.reorders(stage) for stage in before)
+        return any(self._has_new_order(stage) or stages.draws(stage) or self.reorders(stage) for stage in before)
 
     def _frozen_splits(self) -> set[Any]:
         """Shuffles that are done once and then cut. The user may read another part, so their order must stay."""

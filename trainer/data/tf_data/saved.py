@@ -99,8 +99,7 @@ class SavedPipeline(Pipeline):
                     f"The iterator of {self.name} cannot be saved, so resuming will read it again: {error.message}"
                 )
                 return plain
-        shuffles = [stage for stage in self.copy.users_shuffles if stages.is_a(stage, "Shuffle")]
-        if iterator is not None and not data_internals.is_whole(iterator, len(shuffles)):
+        if iterator is not None and not self._can_be_loaded(iterator):
             return None if self._has_snapshot else plain
         self._has_snapshot = True
         return plain | {
@@ -108,12 +107,19 @@ class SavedPipeline(Pipeline):
             "held": [tf.nest.flatten(leaves, expand_composites=True) for leaves in held],
             "iterator": iterator,
             "outline": self._outline(),
+            "origin": self._origin(),
             "batch_size": self.changes.batch_size or self.batch_size,
             "recuts": self._recuts,
             "is_numbered": self._is_numbered,
             "is_prefetched": self.is_prefetched,
             "mix": self._mix.get_state(),
         }
+
+    def _can_be_loaded(self, iterator: tf.Tensor) -> bool:
+        if self.survey.has_finite_mix and mixes.has_ended_source(iterator):
+            return False
+        shuffles = sum(stages.is_a(stage, "Shuffle") for stage in self.copy.users_shuffles)
+        return data_internals.is_whole(iterator, shuffles)
 
     def set_state(self, place: Place, state: Any) -> Place | None:
         self._drop_iterator(wait=True)
@@ -125,7 +131,8 @@ class SavedPipeline(Pipeline):
             self._restore(state, start)
         except (tf.errors.OpError, ValueError):
             self.warnings.append(
-                f"The saved iterator does not fit {self.name}, which has changed. Reading up to the place instead."
+                f"The saved iterator does not fit {self.name}, which has changed, or it holds rows that are not "
+                "finite. Reading up to the place instead."
             )
             self._drop_iterator(wait=True)
             self._mix = mixes.Mix(self.survey.dataset)
@@ -146,6 +153,10 @@ class SavedPipeline(Pipeline):
         is_remixed = self._mix.set_state(state.get("mix"))
         if not is_remixed and state["outline"] not in (None, self._outline()):
             raise ValueError("A shuffle buffer or a shape has changed.")
+        if not is_remixed and state.get("origin") not in (None, self._origin()):
+            raise ValueError("It holds rows of other arrays, or the paths of other files.")
+        if state.get("failed") and not all(map(_is_finite, tf.nest.flatten(state["held"]))):
+            raise ValueError("It holds the rows that ended the run, which may have been mended since.")
         self.is_prefetched = state["is_prefetched"]
         self.change(batch_size=old_size if is_resized else None, lone_source=self._mix.lone_source)
         self._recuts, self._is_numbered = is_resized or state["recuts"], state["is_numbered"]
@@ -189,9 +200,17 @@ class SavedPipeline(Pipeline):
 
     def _outline(self) -> list[str]:
         """What must stay the same for a saved iterator to fit."""
-        shuffles = [stage for stage in self.survey.shuffles if stages.is_a(stage, "Shuffle")]
-        buffers = [f"shuffle({stages.setting(stage, 'buffer_size')})" for stage in shuffles]
+        buffers = [f"shuffle({self.changes.buffers.get(stage, size)})" for stage, size in self.survey.buffers.items()]
         return [*buffers, *(f"{spec.dtype.name} {spec.shape[1:]}" for spec in tf.nest.flatten(self.spec))]
+
+    def _origin(self) -> list[int | None] | None:
+        """What its buffers were filled from. The sources of a mix have names of their own."""
+        return None if self.survey.mixes else [self.contents, self.files.paths]
+
+
+def _is_finite(tensor: Any) -> bool:
+    tensor = tf.convert_to_tensor(tensor)
+    return not tensor.dtype.is_floating or bool(tf.reduce_all(tf.math.is_finite(tensor)))
 
 
 def _until_next_pass(numbered: Iterator[list[Any]], has_begun: bool) -> Iterator[list[Any]]:

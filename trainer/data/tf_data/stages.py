@@ -71,6 +71,10 @@ def batch_size(dataset: Any) -> int | None:
     return next((int(setting(stage, "batch_size")) for stage in last_batches(dataset)), None)
 
 
+def shuffles_batches(dataset: Any) -> bool:
+    return any(is_a(stage, "Shuffle") and last_batches(stage) == last_batches(dataset) for stage in walk(dataset))
+
+
 def given_since_repeat(dataset: Any, batches: int, examples: int) -> dict[Any, int]:
     """How many elements its last `repeat` and each later stage have given by then. Empty if only reading tells."""
     given, count = {}, batches

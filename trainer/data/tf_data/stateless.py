@@ -40,6 +40,7 @@ class Rewriter:
         self._salts: dict[Hashable, int] = {}
         self._draws: collections.Counter[int] = collections.Counter()  # By the id of a seed generator's handle.
         self._library: dict[str, Any] = {}
+        self._automatic_seeds: dict[str, int] = {}
         self._is_parallel = False
         self._helpers: list[Any] = []
 
@@ -48,12 +49,13 @@ class Rewriter:
         graph, name = function.graph, function.function_def.signature.name
         self._library = {each.signature.name: each for each in graph.as_graph_def().library.function}
         self._library[name] = function.function_def
+        self._automatic_seeds = data_internals.automatic_seeds(name, graph)
         self._is_parallel = is_parallel
         handles = set(map(id, stages.seed_handles(graph)))
         generators = [tensor if id(tensor) in handles else None for tensor in function.captured_inputs]
-        return self._function(name, generators, keyed, data_internals.automatic_seeds(graph))
+        return self._function(name, generators, keyed)
 
-    def _function(self, name: str, generators: Sequence[Any], keyed: Keyed, automatic_seeds: int = 0) -> str:
+    def _function(self, name: str, generators: Sequence[Any], keyed: Keyed) -> str:
         """`generators` has, for each of the last arguments, the seed generator's handle that it is, or None."""
         function = type(self._library[name])()
         function.CopyFrom(self._library[name])
@@ -63,6 +65,7 @@ class Rewriter:
         nodes = list(function.node_def)
         key = keyed and self._add_key(function, keyed, len(generators))
         op_seeds = collections.Counter(_op_seed(node) for node in nodes if node.op in TWINS)
+        automatic = self._automatic_seeds.get(name, 0)
 
         for node in nodes:
             generator = by_argument.get(node.input[0]) if node.input else None
@@ -71,7 +74,7 @@ class Rewriter:
             elif _called(node):
                 self._pass_key_on(function, node, key, by_argument)
             elif key and node.op in TWINS and (generator is not None or node.op in graphs.UNSAVED_RANDOM):
-                is_automatic = op_seeds[_op_seed(node)] == 1 and (_op_seed(node) or 0) < automatic_seeds
+                is_automatic = op_seeds[_op_seed(node)] == 1 and (_op_seed(node) or 0) < automatic
                 self._draw(function, node, key, self._salt_of(node, generator, is_automatic))
             elif key and generator is not None and node.op == "AssignVariableOp":
                 _become_no_op(node, [])

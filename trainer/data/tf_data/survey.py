@@ -12,6 +12,8 @@ class Survey:
         each_pass = list(stages.walk(dataset, stop="Cache"))  # What feeds a cache runs on the first pass alone.
 
         self.shuffles = list(dict.fromkeys(filter(stages.has_seeds, every)))
+        shuffles = (stage for stage in self.shuffles if stages.is_a(stage, "Shuffle"))
+        self.buffers = {stage: int(stages.setting(stage, "buffer_size")) for stage in shuffles}
         self.generators = list(filter(stages.is_generator, each_pass))
         self.variables = _variables(each_pass)
         self.runs_python = any(map(stages.runs_python, every))
@@ -20,6 +22,7 @@ class Survey:
         self.is_random = any(stages.reshuffles(stage) or stages.draws(stage) for stage in each_pass)
         self.repeats = any(stages.is_a(stage, "Repeat") for stage in every)
         self.mixes = any(map(stages.is_mix, every))
+        self.has_finite_mix = any(stages.is_mix(stage) and not stages.is_endless(stage) for stage in every)
         is_unordered = any(stages.setting(stage, "deterministic") in ("false", False) for stage in every)
         self.is_unordered = is_unordered or dataset.options().deterministic is False
 
