@@ -13,7 +13,7 @@ from timing import header, ratio, row
 from works import WORKS, Work, numbers
 
 from trainer import Trainer
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.traced import shortcuts
 
 ROUNDS = 21

@@ -103,9 +103,10 @@ class Run:
         self._directory.write(self._confined(name), write)
 
     def _confined(self, name: str | os.PathLike) -> str:
+        path = os.path.expanduser(name)
         if not self.is_trial:
-            return os.fspath(name)
-        return os.path.join("", *(part for part in os.fspath(name).replace(":", "").split("/") if part != ".."))
+            return path
+        return os.path.join("", *(part for part in path.replace(":", "").split("/") if part != ".."))
 
     def export(
         self,

@@ -5,6 +5,7 @@ A schedule with a `steps` argument takes it from the run where you leave it out.
 """
 
 import math
+import numbers
 from collections.abc import Callable
 from typing import Any
 
@@ -84,7 +85,7 @@ class Constant(Schedule):
 
 
 def _milestones(values: Any) -> tuple[intervals.Interval, ...]:
-    values = [values] if isinstance(values, str | int) else values
+    values = [values] if isinstance(values, str | numbers.Real) else values
     return tuple(
         value if isinstance(value, intervals.Interval) else intervals.parse(value, "at", ("steps", "epochs"))
         for value in values

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, Self
 
 from trainer.backend import allocator, compatibility, seeds
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.checks import inputs
 from trainer.checks.training import Checks
 from trainer.data import Stream, drawn_rows, open_stream, pytorch, tf_data
@@ -43,6 +43,8 @@ class Setup(contextlib.ExitStack):
         super().__init__()
         self.settings, self._module, self._hardware, self.seed = settings, module, hardware, seed
         self._checkpoint, self._trains, self._waiting = checkpoint, trains, waiting
+        self.needs_order = False
+        """Whether the caller will match what it reads with the examples, as after `predict`."""
         self._opened: list[Stream] = []
         self._seeded = contextlib.ExitStack()
         self._loader: Loader | None = None  # While a checkpoint is loaded in part, and may yet turn out not to fit.
@@ -76,7 +78,7 @@ class Setup(contextlib.ExitStack):
             self._check_same_devices()
         if self.built.traits.runs_eagerly and settings.compile == "auto":
             self.settings = settings.changed(compile="eager")
-        per_model, adds_penalties = settings.has_optimizer_for_each_model, not self.built.loss_has_penalties
+        per_model, adds_penalties = settings.has_optimizer_for_each_model, not self.built.traits.loss_has_penalties
         self.objective = Objective(self.built.loss, self.built.models, per_model, adds_penalties)
         self.losses = list(settings.optimizer) if settings.has_optimizer_for_each_model else ["loss"]
         self.checks = Checks(self.built, self.objective, self.losses, settings.validate_on)
@@ -108,10 +110,6 @@ class Setup(contextlib.ExitStack):
         assert self._loader is not None
         self._loader.assign(variables)
         self.built.past.trained = True
-        self._keep_what_was_loaded()
-
-    def _keep_what_was_loaded(self) -> None:
-        """Once the checkpoint is known to fit."""
         self._loader = None
 
     def _take_back_what_was_loaded(self) -> None:
@@ -128,7 +126,7 @@ class Setup(contextlib.ExitStack):
         if self._loader.lacks_weights():
             self.trace(self.stream("train", training=True), training=True)
         self._loader.load_all()
-        self._keep_what_was_loaded()
+        self._loader = None
 
     def give_back_seeds(self) -> None:
         """Before the caller's own code runs inside this context."""
@@ -210,11 +208,12 @@ class Setup(contextlib.ExitStack):
 
     def open(self, inputs: Any, name: str, **options: Any) -> Stream:
         """For `predict`. A pipeline that augments draws other numbers at each call."""
-        tf_data.warn_of_shuffled_inputs(inputs)
         seed = seeds.derived(self.seed, self.built.past.predictions)
         return self._open(inputs, name, batch_size=self.settings.batch_size, seed=seed, **options)
 
     def _open(self, data: Any, name: str, **options: Any) -> Stream:
+        if self.needs_order and not options.get("training"):
+            tf_data.warn_of_shuffled_inputs(data)
         stream = open_stream(
             data,
             name,

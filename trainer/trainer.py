@@ -118,7 +118,7 @@ class Trainer(Settings):
 
         Example: `trainer.export(module, "served", checkpoint="best")`, then `tf.saved_model.load("served").serve(x)`
         """
-        return self._inference(module).export(module, os.fspath(path), checkpoint, call, input_signature)
+        return self._inference(module).export(module, os.path.expanduser(path), checkpoint, call, input_signature)
 
     def check(self, module: Module) -> Report:
         """What would stop the module on the accelerator, which need not be here. Example: `trainer.check(module).ok`"""

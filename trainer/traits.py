@@ -1,7 +1,7 @@
 """What a module may bring beyond `build`, `loss` and `data`.
 
 A user's `Module` has the defaults, so the Trainer asks nothing new of it. One that wraps a compiled model inherits
-from `Traits`, and the rest of the package reads them without knowing where the module came from.
+from `Traits`. The core asks for a trait, and never whether a module came from Keras.
 """
 
 from collections.abc import Callable

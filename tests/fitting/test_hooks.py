@@ -98,3 +98,11 @@ def test_a_loss_that_is_named_for_a_score_is_still_minimised():
             return {"loss": -self.model(batch), "dice_loss": self.model(batch)}
 
     assert fit(Dice([0.0]), max_epochs=5, callbacks=[EarlyStopping("dice_loss", 1)], **EAGER).steps == [1, 2]
+
+
+def test_every_may_be_a_whole_float():
+    steps = []
+    hook = Lambda(on_step=lambda run: steps.append(run.step))
+    hook.every = 2e0
+    fit(Rate(9), batch_size=1, max_steps=5, callbacks=[hook])
+    assert steps == [2, 4]

@@ -293,3 +293,10 @@ def test_a_compiled_model_is_served_on_its_inputs_as_they_are(make):
     expected = trainer().predict(module, data)
     assert served("ram://exports/model", inputs) == approx(expected, abs=1e-6)
     tf.io.gfile.rmtree("ram://exports")
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    fit(module := Net(), max_steps=1, callbacks=[ExportSavedModel("~/during")])
+    trainer().export(module, "~/after")
+    assert sorted(path.parent.name for path in tmp_path.glob("home/*/saved_model.pb")) == ["after", "during"]

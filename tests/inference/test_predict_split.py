@@ -6,6 +6,8 @@ import pytest
 import tensorflow as tf
 from helpers import Mean, fit, sgd, trainer
 
+from trainer import TrainerWarning
+
 X = np.arange(5, dtype="float32")[:, None]
 
 
@@ -32,3 +34,9 @@ def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepa
     module.splits["test"] = test
     fit(module, optimizer=sgd(0.0), compile="eager", log_every=None, checkpoint_every=None)
     np.testing.assert_allclose(trainer().predict(module, "test"), expected)
+
+
+def test_a_split_that_shuffles_is_told():
+    fit(module := Mean([1.0], val=lambda: tf.data.Dataset.range(6, output_type=tf.float32).shuffle(6).batch(2)))
+    with pytest.warns(TrainerWarning, match="predictions are in an order"):
+        trainer().predict(module, "val")

@@ -157,6 +157,7 @@ def test_what_cannot_be_honoured_is_refused():
     [
         (schedules.Constant(1.0, warmup=4), [0.25, 0.5, 0.75, 1, 1]),
         (schedules.StepDecay(1.0, 0.5, every=2), [1, 1, 0.5, 0.5, 0.25]),
+        (schedules.StepDecay(1.0, 0.5, at=2e0), [1, 1, 0.5]),
         (schedules.StepDecay(1.0, 0.5, at=[1, 3]), [1, 0.5, 0.5, 0.25]),
         (schedules.Exponential(1.0, 0.25, steps=2), [1, 0.5, 0.25, 0.125]),
         (schedules.InverseTime(1.0, 1.0), [1, 1 / 2, 1 / 3]),

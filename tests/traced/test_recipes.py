@@ -46,6 +46,14 @@ def test_a_scheduled_value_resumes_and_is_restored():
         fit(Annealed(7), **options | {"max_steps": 5})
 
 
+def test_a_scheduled_constant_may_be_negative():
+    module = Rate()
+    module.slope = Scheduled(-0.5)
+    module.loss = lambda batch, training: module.slope * module.model(batch)
+    fit(module, optimizer=sgd(), max_steps=3, compile="eager")
+    assert module.w == 1.5
+
+
 def test_a_scheduled_value_works_as_a_tensor():
     value = Scheduled(0)
     value.variable.assign(3)

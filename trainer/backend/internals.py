@@ -33,6 +33,11 @@ def all_layers(model: Any) -> list[Any]:
     return model._flatten_layers()
 
 
+def sublayers(layer: Any) -> list[Any]:
+    """Those directly under it."""
+    return layer._flatten_layers(include_self=False, recursive=False)
+
+
 def count_of_automatic_names(stem: str) -> int:
     """How many names Keras has made from this stem on this thread: "dense", "dense_1" and so on."""
     return global_state.get_global_attribute("object_name_uids", {}).get(stem, 0)

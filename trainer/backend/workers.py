@@ -94,7 +94,7 @@ class Team:
                 )
         return [message.value for message in messages]
 
-    def agree(self, value: Any, topic: str = "a comparison") -> bool:
+    def agree(self, value: Any, topic: str) -> bool:
         """Whether every worker has the same value."""
         first, *others = self.gather(value, topic)
         return all(other == first for other in others)

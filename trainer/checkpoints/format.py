@@ -18,6 +18,8 @@ from trainer.checkpoints.encoding import Growing
 ESSENTIAL_TO_THE_MODEL = ("weights/", "layer_state/")
 ESSENTIAL_TO_THE_RUN = (*ESSENTIAL_TO_THE_MODEL, "optimizer/")
 """Prefixes in `Saved.variables` whose variables must all be there on both sides."""
+OF_THE_OPTIMIZER = ("optimizer/", "thawed/", "averages/")
+"""Prefixes of the variables that mean nothing to another optimizer."""
 MAY_COME_AND_GO = ("spikes/", "steps_before/", "averages/", "thawed/")
 """Prefixes of variables that keep their initial value where a checkpoint lacks them, with no warning."""
 

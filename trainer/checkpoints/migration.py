@@ -1,4 +1,4 @@
-"""Turns what formats 1 and 2 stored into what the present format would have. No other file knows of those."""
+"""Turns what formats 1 and 2 stored into what the present format would have."""
 
 import math
 from typing import Any

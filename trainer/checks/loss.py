@@ -20,7 +20,7 @@ _NOISE_LAYERS = (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layer
 
 def broadcasts(trace: Trace) -> list[tf.Operation]:
     """The ops that combine [rows, 1] with [rows], except those that pair a tensor with itself, as for distances."""
-    size = next(leaf.shape[0] for leaf in tf.nest.flatten(trace.batch) if leaf.shape.rank)
+    size = next((leaf.shape[0] for leaf in tf.nest.flatten(trace.batch) if leaf.shape.rank), 1)
     if trace.graph is None or size == 1:
         return []
     return [

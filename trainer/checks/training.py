@@ -1,4 +1,4 @@
-"""Every check on a module that is about to train, in the order in which they run."""
+"""The checks on a module, grouped by when they run: around its traces, before its first step, and around hooks."""
 
 import contextlib
 from collections.abc import Collection, Iterator, Sequence
@@ -79,8 +79,6 @@ class Checks:
         names.check_apart(list(trace.result), trace.metrics, self._built.scheduled, self._splits)
 
     def refuse_in_training(self, trace: Trace, stream: Stream) -> None:
-        if self._built.traits.takes_own_steps:
-            return
         names.check_losses(list(trace.result), self._losses)
         variables.check_strays(self._built, self._objective, stream, trace, self.watcher.seen, self._losses)
 

@@ -47,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
         return _run(first, arguments[1:])
     if first.isalpha() and not os.path.isfile(first):
         return _fail(f"There is no verb {first!r}. {suggest(first, VERBS)}")
-    return launcher.main()
+    return launcher.main(arguments)
 
 
 def _overview() -> argparse.ArgumentParser:

@@ -19,12 +19,12 @@ _GRACE = 30  # Seconds that workers get to save and exit, once another has faile
 _PARENT_PIPE = "TF_TRAINER_LAUNCHER_PIPE"  # Its file descriptor. A worker reads EOF from it when the launcher dies.
 
 
-def main() -> int:
+def main(arguments: Sequence[str]) -> int:
     parser = argparse.ArgumentParser(prog="python -m trainer", description="Runs a script on several workers.")
     parser.add_argument("--workers", type=int, help="start this many on this machine; without it, join the cluster")
     parser.add_argument("script")
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="passed to the script")
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     if not os.path.isfile(options.script):
         parser.error(f"there is no script {options.script}")
     command = [options.script, *options.arguments]

@@ -60,10 +60,6 @@ class Batch:
         passes, position, examples = self.place
         return Place(passes, position + 1, examples + self.rows)
 
-    @property
-    def next_place(self) -> Place:
-        return Place(self.place.passes + 1, 0, 0) if self.ends_pass else self.end
-
 
 @attrs.frozen(kw_only=True)
 class Description:

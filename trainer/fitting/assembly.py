@@ -111,7 +111,7 @@ def _load_variables(setup: Setup, origin: Origin, learner: Learner, training: St
         if not origin.is_branch:
             comparison.refuse_another_run(path, comparison.differences(saved.identity, identity) + misfits[:1])
         elif not comparison.keeps_the_optimizer(saved.identity, identity, misfits):
-            variables = {name: each for name, each in variables.items() if not name.startswith("optimizer")}
+            variables = {name: each for name, each in variables.items() if not name.startswith(format.OF_THE_OPTIMIZER)}
         setup.finish_resuming(variables)
     setup.built.past.seed = setup.seed
 

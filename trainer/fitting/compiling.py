@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import tensorflow as tf
 
 from trainer.backend import graphs
+from trainer.backend.hardware import Hardware
 from trainer.backend.variables import Backup, copies, sum_dtype, unique
 from trainer.fitting.planner import Planner
 from trainer.model.built import Built
@@ -21,6 +22,7 @@ from trainer.traced.columns import Columns, Records
 from trainer.traced.first_trace import Trace
 from trainer.traced.gradients import Gradients
 from trainer.traced.objective import Layout
+from trainer.traced.own_step import OwnStep
 from trainer.traced.rehearsal import Rehearsed, rehearse
 from trainer.traced.replicas import Replicas
 from trainer.traced.step import TrainingStep
@@ -77,9 +79,14 @@ def compile_loop(
         plan=planner.columns,
         records=records,
     )
-    record = tf.TensorSpec([1, records.width], sum_dtype())
-    blocks = Blocks(hardware, replicas, step, [record], mode, modes.may_loop_under_xla(hardware, [trace.graph]))
-    return CompiledLoop(blocks, planner, records, updates, variables, written, backup)
+    return CompiledLoop(blocks_of(step, hardware, trace, mode), planner, records, updates, variables, written, backup)
+
+
+def blocks_of(step: TrainingStep | OwnStep, hardware: Hardware, trace: Trace, mode: str) -> Blocks:
+    if mode == "eager" and hardware.always_xla:
+        raise ValueError('A TPU runs only compiled code. Debug with accelerator="cpu", compile="eager".')
+    record = tf.TensorSpec([1, step.records.width], sum_dtype())
+    return Blocks(hardware, step.replicas, step, [record], mode, modes.may_loop_under_xla(hardware, [trace.graph]))
 
 
 def users_variables(built: Built, optimizers: Optimizers, traces: Sequence[tf.Graph | None]) -> dict[str, Any]:
@@ -119,8 +126,6 @@ def _mode(
     has_branches: bool,
 ) -> str:
     hardware, asked = built.hardware, settings.compile
-    if asked == "eager" and hardware.always_xla:
-        raise ValueError('A TPU runs only compiled code. Debug with accelerator="cpu", compile="eager".')
     if asked == "xla" and hardware.replicas > 1 and not hardware.always_xla:
         if any(getattr(layer, "synchronized", False) for layer in built.layers):
             raise ValueError('XLA cannot compile synchronized BatchNormalization here. Use compile="graph".')

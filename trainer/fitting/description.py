@@ -88,9 +88,9 @@ def announce(console: Console, settings: Settings, built: Built, learner: Learne
         console.tell(f"Run directory: {directory} (to resume, pass run_dir={directory!r}){watch}")
     elif settings.checkpoint_every is not None or settings.log_every is not None:
         console.say(f"Run directory: {directory}{watch}")
-    if learner.tables.slow:
+    if learner.optimizers.tables.slow:
         console.say(
-            f"The optimizer moves every row of {learner.tables.slow[0]} at each step. "
+            f"The optimizer moves every row of {learner.optimizers.tables.slow[0]} at each step. "
             "With lazy_embeddings=True it moves only those that the step has read, which is far faster."
         )
 

@@ -4,7 +4,7 @@ import contextlib
 
 import tensorflow as tf
 
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.checkpoints.directory import RunDirectory
 from trainer.checkpoints.store import Checkpoints
 from trainer.checks import threads

@@ -174,7 +174,6 @@ class Learner:
     def _use(self, loop: CompiledLoop) -> None:
         self._loop = loop
         self.blocks, self.planner, self.records = loop.blocks, loop.planner, loop.records
-        self.tables = self.optimizers.tables
 
 
 def make_learner(

@@ -128,7 +128,7 @@ class Loop:
 
     def _steps_until_due(self) -> int:
         settings, step, learner = self._settings, self._run.step, self._parts.learner
-        periods = [settings.steps_per_epoch, *(callback.every for callback in self._hooks.following_steps())]
+        periods = [settings.steps_per_epoch, *(int(each.every or 0) for each in self._hooks.following_steps())]
         periods += [self._progress.validate_every.steps, intervals.parse(settings.checkpoint_every).steps]
         if learner.trace.metrics or learner.scaling:  # A point must then read variables at its own step.
             periods.append(self._progress.log_every)

@@ -17,9 +17,9 @@ import tensorflow as tf
 
 from trainer.backend import compile_internals, graphs, optimizer_internals, patching
 from trainer.backend.held_optimizers import held_optimizers, parts_of
-from trainer.backend.variables import Backup, copies, raw, read, sum_dtype, unique
+from trainer.backend.variables import Backup, copies, raw, read, unique
 from trainer.data import Stream
-from trainer.fitting.compiling import CompiledLoop, users_variables
+from trainer.fitting.compiling import CompiledLoop, blocks_of, users_variables
 from trainer.fitting.planner import Planner
 from trainer.model import optimizer_patterns
 from trainer.model.members import Member
@@ -30,7 +30,6 @@ from trainer.model.tables import Tables
 from trainer.settings import DEFAULT_OPTIMIZER, Settings
 from trainer.setup import Setup
 from trainer.traced import modes
-from trainer.traced.blocks import Blocks
 from trainer.traced.columns import Columns, Records
 from trainer.traced.first_trace import Trace
 from trainer.traced.own_step import OwnStep
@@ -189,8 +188,6 @@ def compile_loop(setup: Setup, trace: Trace, optimizers: Any, length: Length) ->
     local = [each for each in written if not each.trainable and id(raw(each)) not in of_optimizers]
     replicas = Replicas(hardware, built.layers, local, trace.graph)
 
-    if mode == "eager" and hardware.always_xla:
-        raise ValueError('A TPU runs only compiled code. Debug with accelerator="cpu", compile="eager".')
     if mode == "xla" and hardware.replicas > 1 and not hardware.always_xla:
         raise ValueError('XLA cannot compile a model\'s own train_step across these replicas. Use compile="graph".')
     if mode == "auto" and not modes.prefers_xla(hardware, [trace.graph], False):
@@ -206,6 +203,5 @@ def compile_loop(setup: Setup, trace: Trace, optimizers: Any, length: Length) ->
         plan=planner.columns,
         records=records,
     )
-    record = tf.TensorSpec([1, records.width], sum_dtype())
-    blocks = Blocks(hardware, replicas, step, [record], mode, modes.may_loop_under_xla(hardware, [trace.graph]))
+    blocks = blocks_of(step, hardware, trace, mode)
     return CompiledLoop(blocks, planner, records, [], variables, written, Backup([]))

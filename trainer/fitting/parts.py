@@ -113,7 +113,6 @@ class Parts:
             self.learner.follow_trainable()
             for split, old in self.evaluators.items():  # A frozen weight has no penalty, in validation too.
                 self.evaluators[split] = Evaluator(self.setup, old.stream)
-        self.trainable = self.setup.built.trainable_flags().get_state()
         self.identity = identity_of(self.setup, self.learner, self.feed.stream)
         self.run.optimizer = self.learner.optimizers.as_given()
         self.unmoved.watch(self.learner.optimizers.groups)

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.backend.variables import Backup
 from trainer.fitting.feed import Feed
 from trainer.fitting.learner import Learner, make_learner

@@ -52,7 +52,7 @@ class CompiledModel(Traits):
             self.step_logs[True] = StepLogs(model, self.names, self.latest)
         if self.step_logs or overrides(model, "test_step"):
             self.step_logs[False] = StepLogs(model, self.names, self.latest)
-        # Checkpoints of earlier releases lack both. Their schedule went on, and their order did not.
+        # Formats 1 and 2 lack both, and these initial values are what they meant.
         self._steps_before = tf.Variable(
             optimizers.steps_taken(model, self.takes_own_steps), dtype=tf.int64, trainable=False
         )

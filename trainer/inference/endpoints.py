@@ -12,6 +12,7 @@ import tensorflow as tf
 
 from trainer.backend import graphs
 from trainer.backend.variables import Backup
+from trainer.data.source import with_rows
 from trainer.inference import model_calls
 from trainer.model.built import Built
 from trainer.traced import inference_mode
@@ -200,13 +201,7 @@ def _with_declared_sizes(specs: list[Any], declared: list[Any] | None) -> list[A
 
 
 def _any_batch_size(specs: list[Any]) -> list[Any]:
-    def freed(spec: Any) -> Any:
-        shape = [None, *spec.shape[1:]] if spec.shape.rank else spec.shape
-        if isinstance(spec, tf.RaggedTensorSpec):
-            return tf.RaggedTensorSpec(shape, spec.dtype, spec.ragged_rank, spec.row_splits_dtype)
-        return (tf.SparseTensorSpec if isinstance(spec, tf.SparseTensorSpec) else tf.TensorSpec)(shape, spec.dtype)
-
-    return tf.nest.map_structure(freed, specs)
+    return tf.nest.map_structure(with_rows, specs)
 
 
 def _fits(values: list[Any] | None, specs: list[Any]) -> bool:

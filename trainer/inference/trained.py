@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 
 import attrs
 
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.model.built import Built
 from trainer.model.loading import Loader
 from trainer.module import Module

@@ -7,7 +7,7 @@ from typing import Any
 
 import attrs
 
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.backend.workers import WorkerError
 from trainer.checkpoints import directory
 from trainer.data import Stream
@@ -120,7 +120,7 @@ class Inference:
             if call is None and key is None:
                 call = setup.built.traits.predict_call
             setup.checks.refuse_before_tracing()
-            is_split = isinstance(inputs, str)
+            is_split, setup.needs_order = isinstance(inputs, str), True
             stream = setup.loaded_stream(inputs) if is_split else setup.open(inputs, "inputs", allow_nan=True)
 
             def make() -> Predictor:

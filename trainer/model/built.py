@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from trainer import traits
 from trainer.backend import compile_internals, internals, variables
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.backend.variables import raw, unique
 from trainer.model import hyperparameters, inventory, trainable
 from trainer.module import Module
@@ -90,11 +90,6 @@ class Built:
         for name, metric in inventory.metrics_of_layers(self.layers, found.values()).items():
             found[f"model/{name}" if name in found else name] = metric
         return found
-
-    @property
-    def loss_has_penalties(self) -> bool:
-        """Whether `model.losses` are in what `loss` returns, and must not be added to it."""
-        return self.traits.loss_has_penalties
 
     @property
     def scheduled(self) -> dict[str, Scheduled]:

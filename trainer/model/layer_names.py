@@ -10,7 +10,7 @@ from typing import Any
 
 import keras
 
-from trainer.backend import internals, layer_internals
+from trainer.backend import internals
 
 
 def weights_by_layer(models: dict[str, keras.Model]) -> dict[str, list[keras.Variable]]:
@@ -30,7 +30,7 @@ def weights_by_layer(models: dict[str, keras.Model]) -> dict[str, list[keras.Var
 def _under(parent: keras.Layer, prefix: str) -> Iterator[tuple[str, keras.Layer]]:
     """Each layer comes after those under it."""
     counts: collections.Counter[str] = collections.Counter()
-    layers = [layer for layer in layer_internals.sublayers(parent) if layer.weights]
+    layers = [layer for layer in internals.sublayers(parent) if layer.weights]
     numbered_by_user = {_stem(layer) for layer in layers if _has_a_number_that_keras_never_gave(layer)}
     for layer in layers:
         stem = layer.name if _stem(layer) in numbered_by_user else _stem(layer)

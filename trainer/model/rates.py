@@ -54,7 +54,7 @@ class Rates:
         elif callable(schedule):
             self._function = lambda step, epoch: schedule(step)
         else:
-            self._function = Constant(schedule)
+            self._function, self._factor = Constant(abs(schedule)), -factor if schedule < 0 else factor
 
     @property
     def is_constant(self) -> bool:

@@ -5,7 +5,7 @@ from typing import Any
 
 import keras
 
-from trainer.backend import internals, layer_internals
+from trainer.backend import internals
 
 
 def trainable_weights(model: keras.Model) -> list[keras.Variable]:
@@ -20,7 +20,7 @@ def _thawed_weights(layer: keras.Layer) -> Iterator[keras.Variable]:
     if layer.trainable:
         yield from layer.trainable_weights
         return
-    sublayers = layer_internals.sublayers(layer)
+    sublayers = internals.sublayers(layer)
     # Layers that were made after their parent was frozen are all trainable, though nobody thawed them.
     if not all(each.trainable for each in sublayers):
         for each in sublayers:

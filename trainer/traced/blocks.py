@@ -8,7 +8,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.backend import sum_internals
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 from trainer.data import Form, Page
 from trainer.traced.page_loop import PageLoop, Result, Work
 from trainer.traced.replicas import Replicas, Share

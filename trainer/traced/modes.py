@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import tensorflow as tf
 
 from trainer.backend import graphs
-from trainer.backend.devices import Hardware
+from trainer.backend.hardware import Hardware
 
 # XLA has kernels for these, but drops their effect, ignores their seed, or gives shapes that depend on values.
 _CHANGED_BY_XLA = graphs.UNSAVED_RANDOM | {"Assert", "CheckNumerics", "PrintV2", "Where", "Unique", "UniqueV2"}

@@ -81,7 +81,7 @@ class Trials:
             ours.append(_Stopper(stop_after))
         callbacks = copy.deepcopy(settings.callbacks)
         for callback in callbacks:
-            if isinstance(callback.every, int | np.integer):
+            if callback.every:
                 callback.every = min(callback.every, _EPOCH_STEPS)
         path = os.path.join(self._folder, name)
         settings = settings.changed(callbacks=[*ours, *callbacks], run_dir=path)
