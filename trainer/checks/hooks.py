@@ -108,5 +108,5 @@ def plain_attributes(owner: Any) -> dict[str, Any]:
     return {
         name: value
         for name, value in getattr(owner, "__dict__", {}).items()
-        if isinstance(value, numbers.Number | str) and not name.startswith("_") and name not in _BOOKKEEPING
+        if name[0] != "_" and isinstance(value, numbers.Number | str) and name not in _BOOKKEEPING
     }

@@ -1,6 +1,6 @@
 """Whatever `Module.data` returns, as a stream of batches that can be resumed.
 
-Dense arrays become `Examples`. All else becomes a `Source`, and `Batches` makes a stream of that.
+Arrays on one host become `Examples`. All else becomes a `Source`, and `Batches` makes a stream of that.
 """
 
 from trainer.data.opening import open_stream

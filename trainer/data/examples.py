@@ -1,4 +1,4 @@
-"""Dense arrays as a stream. The compiled loop gathers each batch from them, so no Python runs for a batch."""
+"""Arrays as a stream. The compiled loop gathers each batch from them, so no Python runs for a batch."""
 
 import contextlib
 import functools
@@ -16,7 +16,8 @@ from trainer.backend.hardware import Hardware
 from trainer.data import pod
 from trainer.data.arrays import Column
 from trainer.data.order import Order
-from trainer.data.source import START, Place
+from trainer.data.source import START, Place, with_rows
+from trainer.data.sparse import RaggedColumn
 from trainer.data.stream import FIRST_ROWS, Form, OtherData, Page, checksum
 from trainer.messages import warn
 
@@ -44,7 +45,8 @@ class Examples:
 
     def __init__(self, columns: Any, name: str, hardware: Hardware, order: Order, training: bool) -> None:
         self._structure = columns
-        self._columns: list[Column] = tf.nest.flatten(columns)
+        self._all: list[Column | RaggedColumn] = tf.nest.flatten(columns)
+        self._columns = [column for column in self._all if isinstance(column, Column)]
         self._name, self._device, self._order, self._training = name, hardware.device, order, training
         self.batch_size: int | None = order.batch_size
         self.length: int | None = order.length
@@ -57,7 +59,7 @@ class Examples:
         self._resident: list[list[tf.Tensor]] = []  # On a pod, a copy for each host.
         self._window_batches = order.examples // order.size
         if self._is_resident:
-            whole = [_whole(column) for column in self._columns]
+            whole = tf.nest.flatten([_whole(column) for column in self._all], expand_composites=True)
             self._resident = [[_on(device, array) for array in whole] for device in self._devices(self._usual)]
         else:
             batch_bytes = _row_bytes(self._columns) * order.size
@@ -136,8 +138,8 @@ class Examples:
         self._coming = {}
 
     @functools.cached_property
-    def _checksum(self) -> int:
-        return checksum_of(self._columns)
+    def _checksum(self) -> int | None:
+        return checksum_of(self._all)
 
     def _place(self, unread: int = 0) -> Place:
         order, origin, taken = self._order, self._origin, self._taken - unread
@@ -148,7 +150,9 @@ class Examples:
         return Place(origin.passes + 1 + passes, position, position * order.size)
 
     def _spec(self, rows: int) -> Any:
-        def spec(column: Column) -> tf.TensorSpec:
+        def spec(column: Column | RaggedColumn) -> tf.TypeSpec:
+            if isinstance(column, RaggedColumn):
+                return with_rows(column.tensor)
             return tf.TensorSpec((rows, *column.array.shape[1:]), tf.as_dtype(column.dtype))
 
         return tf.nest.map_structure(spec, self._structure)
@@ -202,24 +206,39 @@ def _on(device: str, array: Any) -> tf.Tensor:
         return tf.identity(array) if tf.is_tensor(array) else tf.constant(array)
 
 
+def can_gather(columns: list[Any], hardware: Hardware) -> bool:
+    """Whether the columns can be `Examples`. Ragged ones can where all are held whole on one CPU."""
+    dense = [column for column in columns if isinstance(column, Column)]
+    takes_ragged = hardware.strategy is None and hardware.kind == "cpu" and is_resident(dense)
+    kinds = (Column, RaggedColumn) if takes_ragged else Column
+    return hardware.workers == 1 and all(isinstance(column, kinds) for column in columns)
+
+
 def is_resident(columns: list[Column]) -> bool:
-    return _row_bytes(columns) * len(columns[0]) <= RESIDENT_BYTES
+    return not columns or _row_bytes(columns) * len(columns[0]) <= RESIDENT_BYTES
 
 
-def checksum_of(columns: list[Column]) -> int:
-    """Of arrays that stream, it takes some rows."""
-    if is_resident(columns):
-        return checksum([column.array for column in columns])
-    sample = np.linspace(0, len(columns[0]) - 1, 256).astype(int)
-    return checksum([column.read(sample) for column in columns])
+def checksum_of(columns: list[Any]) -> int | None:
+    """Of arrays that stream, it takes some rows. None if no column has one."""
+    dense = [column for column in columns if isinstance(column, Column)]
+    sums = [column.checksum() for column in columns if not isinstance(column, Column)]
+    if not is_resident(dense):
+        sample = np.linspace(0, len(dense[0]) - 1, 256).astype(int)
+        sums.append(checksum([column.read(sample) for column in dense]))
+    elif dense:
+        sums.append(checksum([column.array for column in dense]))
+    known = [each for each in sums if each is not None]
+    return sum(known) if known else None
 
 
 def _row_bytes(columns: list[Column]) -> int:
     return max(sum(math.prod(column.array.shape[1:]) * column.dtype.itemsize for column in columns), 1)
 
 
-def _whole(column: Column) -> Any:
+def _whole(column: Column | RaggedColumn) -> Any:
     """All the rows. A large column becomes a tensor in one copy, where `tf.constant` would make two."""
+    if isinstance(column, RaggedColumn):
+        return column.tensor
     rows, size = len(column.array), column.array.size * column.dtype.itemsize
     if size < _CHUNK_BYTES or column.dtype.kind not in "iuf":
         return column.read()

@@ -9,7 +9,7 @@ import tensorflow as tf
 
 from trainer.backend import seeds
 from trainer.data import collate, examples, items, sparse
-from trainer.data.arrays import Column, Rules, convert
+from trainer.data.arrays import Rules, convert
 from trainer.data.order import Order
 from trainer.data.pytorch import TorchRng
 from trainer.data.sharded import Shard
@@ -120,10 +120,7 @@ class Indexed(Source):
             self.noisy = checksum(again) != checksum([leaf[:1] for leaf in leaves])
 
     def _checksum(self) -> int | None:
-        dense = [column for column in self._columns if isinstance(column, Column)]
-        sums = [column.checksum() for column in self._columns if not isinstance(column, Column)]
-        sums = [each for each in (examples.checksum_of(dense) if dense else None, *sums) if each is not None]
-        return sum(sums) if sums else None
+        return examples.checksum_of(self._columns)
 
     def _first_rows(self) -> list[np.ndarray]:
         with seeds.borrowed(self._seed):

@@ -13,7 +13,7 @@ from trainer.backend.hardware import Hardware
 from trainer.data import indexed, iterables, pod, tf_data
 from trainer.data.arrays import Column, Rules
 from trainer.data.batches import Batches, Reading
-from trainer.data.examples import Examples
+from trainer.data.examples import Examples, can_gather
 from trainer.data.order import Order
 from trainer.data.pod_shards import PodShards
 from trainer.data.py_datasets import PySource
@@ -101,7 +101,7 @@ def open_stream(
         columns = indexed.columns(data, name, rules)
         order = request.order(columns)
         dense = [column for column in tf.nest.flatten(columns) if isinstance(column, Column)]
-        if reading == "all" and hardware.workers == 1 and len(dense) == len(tf.nest.flatten(columns)):
+        if reading == "all" and can_gather(tf.nest.flatten(columns), hardware):
             return Examples(columns, name, hardware, order, training)
         own = Shard(0, 1)
         if reading == "all" and hardware.workers > 1:

@@ -64,7 +64,7 @@ class RaggedColumn:
         self.name = name
         self._values = tensor.flat_values.numpy()
         self._splits = [splits.numpy() for splits in tensor.nested_row_splits]
-        self._spec = with_rows(tensor)
+        self.tensor, self._spec = tensor, with_rows(tensor)
 
     def __len__(self) -> int:
         return len(self._splits[0]) - 1

@@ -1,6 +1,7 @@
 """What the loop knows about data: a stream gives pages, and traced code takes batches out of a page."""
 
 import contextlib
+import functools
 import zlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -46,7 +47,7 @@ class OpenBatch(NamedTuple):
 class Form:
     """How a page holds its batches. Each form is traced once.
 
-    gathered: whole arrays, then a matrix of row numbers with a line for each batch.
+    gathered: whole arrays, dense or ragged, then a matrix of row numbers with a line for each batch.
     stacked: for each array of the batch, one with an extra first axis.
     boxed: a vector of opaque handles, for batches that are sparse, ragged or differ in shape.
     """
@@ -60,6 +61,11 @@ class Form:
     pod: tuple[str, ...] = ()
     """The hosts of a pod. The page has the tensors of one after another, and `spec` is that of one's part."""
     _text: str = attrs.field(init=False, default=attrs.Factory(lambda self: repr(self.spec), takes_self=True))
+
+    @functools.cached_property
+    def has_fixed_shapes(self) -> bool:
+        """Whether all batches of the form are dense and alike, so that XLA compiles once for them."""
+        return self.layout != "boxed" and all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(self.spec))
 
     def batch(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
         """Traced: what this process has of one batch of a page."""
@@ -90,6 +96,8 @@ class Form:
         if self.layout == "gathered":
             *tensors, order = tensors
             index = tf.gather(order, index)
+            if not self.has_fixed_shapes:
+                tensors = tf.nest.pack_sequence_as(tf.nest.flatten(self.spec), tensors, expand_composites=True)
         return tf.nest.pack_sequence_as(self.spec, [tf.gather(tensor, index) for tensor in tensors])
 
 

@@ -105,7 +105,8 @@ class Hooks:
         for callback in callbacks:
             if hook == "on_start":
                 self._started.append(callback)
-            if not _overrides(callback, hook) and hook != "on_validation":  # Workers all agree on a row's values.
+            if not _overrides(callback, hook):
+                self._take_logged(hook, step)  # Another worker's callback may have added to the row.
                 continue
             name, was_running, scale, began = type(callback).__name__, not run.stopped, run.rate_scale, time.monotonic()
             with self._checks(hook, callback), self._calling(hook, callback, step):
@@ -118,7 +119,7 @@ class Hooks:
 
     def _checks(self, hook: str, callback: Callback) -> contextlib.AbstractContextManager:
         """Those for changes that the traced step would never see."""
-        if hook == "on_end" or isinstance(callback, LoopCallback) or not _overrides(callback, hook):
+        if hook == "on_end" or isinstance(callback, LoopCallback):
             return contextlib.nullcontext()
         learner = self._parts.learner
         optimizers = [member.optimizer for member in learner.optimizers.members]

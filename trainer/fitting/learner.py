@@ -108,7 +108,7 @@ class Learner:
         """Traces, and compiles if it can, so that whatever is wrong shows before the first step."""
         self._usual_page = self._stream.preview()
         self.blocks.prepare(self._usual_page, self.planner.blank())
-        if self.blocks.mode == "xla" and self._usual_page.form.layout == "boxed":
+        if self.blocks.mode == "xla" and not self._usual_page.form.has_fixed_shapes:
             warn('XLA compiles again for each new shape of batch. Pad to a few fixed lengths, or use compile="auto".')
 
     def follow_trainable(self) -> None:

@@ -32,7 +32,8 @@ class EventFile:
         self._older = [os.path.join(folder, name) for name in fnmatch.filter(files.entries(folder), files.EVENTS)]
         self._spool = None if files.is_local(folder) else tempfile.TemporaryDirectory()
         self._bytes_sent = 0
-        with files.on_this_host():
+        self._on_this_host = files.on_this_host()
+        with self._on_this_host:
             local_folder = self._spool.name if self._spool else folder
             self.writer = tf.summary.create_file_writer(os.fsencode(local_folder), _NEVER, _NEVER, SUFFIX)
         # After a rewind, TensorBoard's Python loader forgets the later points only if each file begins with a START.
@@ -70,7 +71,7 @@ class EventFile:
                 self._spool.cleanup()
 
     def _write_record(self, record: bytes) -> None:
-        with files.on_this_host():
+        with self._on_this_host:
             internals.write_event(self.writer, record)
 
     def _send(self, spooled: Path) -> None:

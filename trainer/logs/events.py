@@ -23,10 +23,10 @@ _LOCAL_SECONDS, _BUCKET_SECONDS = 2, 120  # Between flushes that nobody asked fo
 _TOP = ""  # The run's directory itself. HParams looks for a run's results only in and under the folder of its settings.
 _OF_LAYERS = ("gradient_norm", "update_ratio")
 Summary = tf.compat.v1.Summary
-_SCALAR = {
-    "metadata": {"plugin_data": {"plugin_name": "scalars"}, "data_class": "DATA_CLASS_SCALAR"},
-    "tensor": tf.make_tensor_proto(0.0),
-}
+_SCALAR = Summary.Value(
+    metadata={"plugin_data": {"plugin_name": "scalars"}, "data_class": "DATA_CLASS_SCALAR"},
+    tensor=tf.make_tensor_proto(0.0),
+)
 _IMAGE = {"plugin_data": {"plugin_name": "images"}, "data_class": "DATA_CLASS_BLOB_SEQUENCE"}
 
 
@@ -145,7 +145,8 @@ class Events:
         summary = Summary()
         for tag, value in values.items():
             if step > self._written_up_to.get((split, tag), -1):
-                summary.value.add(tag=tag, **_SCALAR).tensor.float_val[0] = value
+                summary.value.append(_SCALAR)
+                summary.value[-1].tag, summary.value[-1].tensor.float_val[0] = tag, value
         if summary.value:
             self._write(split, step=step, summary=summary)
 
@@ -210,5 +211,6 @@ def _cell(value: Any, as_code: bool = False) -> str:
 
 def _text(tag: str, text: str | bytes, plugin: str = "text") -> Any:
     summary = Summary()
-    summary.value.add(tag=tag, metadata={"plugin_data": {"plugin_name": plugin}}, tensor=tf.make_tensor_proto(text))
+    tensor = {"dtype": "DT_STRING", "string_val": [tf.compat.as_bytes(text)]}
+    summary.value.add(tag=tag, metadata={"plugin_data": {"plugin_name": plugin}}, tensor=tensor)
     return summary

@@ -71,7 +71,7 @@ class Blocks:
 
     def prepare(self, page: Page, plan: np.ndarray) -> None:
         """Traces, and compiles where that runs nothing, so that "auto" can fall back before the first step."""
-        if self.mode == "auto" and page.form.layout == "boxed":
+        if self.mode == "auto" and not page.form.has_fixed_shapes:
             self.mode = "graph"
             self._compiles_recurring_shapes = True
         if self.mode == "eager":
@@ -117,13 +117,13 @@ class Blocks:
 
     def _is_by_step(self, page: Page) -> bool:
         """Whether XLA compiles one step, inside a loop that is a plain graph."""
-        if page.form.layout == "boxed":
+        if not page.form.has_fixed_shapes:
             return page.recurs and self._compiles_recurring_shapes
         return self.mode == "auto" and page.form.usual and not self._whole
 
     def _is_whole(self, form: Form) -> bool:
         """Whether XLA compiles the loop too."""
-        possible = self._whole and self._hardware.strategy is None and form.layout != "boxed"
+        possible = self._whole and self._hardware.strategy is None and form.has_fixed_shapes
         return possible and (self.mode == "xla" or (self.mode == "auto" and form.usual))
 
     def _arguments(self, page: Page, plan: np.ndarray | None) -> tuple[Any, ...]:

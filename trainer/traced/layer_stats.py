@@ -12,7 +12,7 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-from trainer.backend.variables import is_statistic, read, sum_dtype, zeros
+from trainer.backend.variables import is_statistic, raw, read, sum_dtype, zeros
 from trainer.model import layer_names
 
 
@@ -35,6 +35,10 @@ class LayerMeter:
             places = [[self._places[id(weight)]] for weight, _, _ in measured]
             sums = [[1, *map(_squared_norm, (gradient, read(w) - old, old))] for w, gradient, old in measured]
             self._sums.assign(tf.tensor_scatter_nd_add(read(self._sums), places, sums))
+            for (w, _, old), (_, _, change, size) in zip(measured, sums, strict=True):
+                # This changes no value. It puts the last write after all reads of `old`, and without that order XLA
+                # would copy the weights at every step, also at those that measure nothing.
+                raw(w).assign(tf.where(change + size < 0, old, read(w)))
 
     def take(self) -> tf.Tensor:
         """Traced, after each batch: the column for its record. It is all zeros if nothing was measured."""
