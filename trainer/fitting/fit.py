@@ -88,5 +88,5 @@ def _tell_the_time(parts: Parts, reporter: Reporter, is_paused: bool) -> None:
     parts.run.history.timing = stopwatch.totals()
     if not is_paused:
         workers = dict(zip(team.names, team.gather(stopwatch.since_start_up(), "the end of the run"), strict=True))
-        loops = [each.blocks for each in (parts.learner, *parts.evaluators.values())]
+        loops = [parts.learner.blocks, *(each.blocks for each in parts.evaluators.values())]
         reporter.console.say(stopwatch.closing_line(workers, any(loop.has_met_many_shapes for loop in loops)))
