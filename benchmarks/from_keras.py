@@ -6,14 +6,17 @@ import statistics
 import tempfile
 import time
 
+import attrs
 import keras
 import numpy as np
 import tensorflow as tf
-from timing import header, row
+from ours import Classifier, Training
+from timing import header, ratio, row
+from works import WORKS
 
-from trainer import Module, Trainer, fit_keras
+from trainer import fit_keras
 
-ROUNDS, EPOCHS, BATCH = 3, 5, 64
+ROUNDS, BATCH = 61, 64
 RANDOM = np.random.default_rng(0)
 X, Y = RANDOM.normal(size=(1500 * BATCH, 64)).astype("float32"), RANDOM.integers(0, 10, 1500 * BATCH)
 
@@ -28,16 +31,9 @@ def classifier():
     return model
 
 
-def seconds_after_compiling(callbacks, scratch):
-    options = {"batch_size": BATCH, "max_epochs": EPOCHS, "checkpoint_every": None, "progress": False}
-    trainer = Trainer(callbacks=callbacks, run_dir=tempfile.mkdtemp(dir=scratch), **options)
-    timing = trainer.fit(Module.from_keras(classifier(), (X, Y), (X[:640], Y[:640]))).timing
-    return sum(timing[part] for part in ("steps", "input", "validation", "hooks"))
-
-
 def epoch_hooks():
-    rate = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.9)
-    return [keras.callbacks.EarlyStopping(patience=EPOCHS, restore_best_weights=True), rate]
+    rate = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate * 0.99)
+    return [keras.callbacks.EarlyStopping("loss", patience=2 * ROUNDS, restore_best_weights=True), rate]
 
 
 class GAN(keras.Model):
@@ -75,15 +71,13 @@ def gan(**options):
 
 
 def main(scratch):
-    seconds_after_compiling(epoch_hooks(), scratch)  # TensorFlow's eager kernels are slow at their first call.
-    header("Keras's callbacks", "time, over that without")
-    ratios = [
-        seconds_after_compiling(epoch_hooks(), scratch) / seconds_after_compiling([], scratch) for _ in range(ROUNDS)
-    ]
-    row(
-        "`EarlyStopping` and `LearningRateScheduler`, on epochs of 1,500 small steps",
-        f"{statistics.median(ratios):.2f}",
+    header("Keras's callbacks", "time, over that without (quartiles)")
+    work = attrs.evolve(WORKS["mlp"], steps=1500)
+    hooked, plain = (
+        Training(Classifier(work), f"{scratch}/a", epoch_hooks()),
+        Training(Classifier(work), f"{scratch}/b"),
     )
+    row("`EarlyStopping` and `LearningRateScheduler`, on epochs of 1,500 small steps", ratio(hooked, plain, ROUNDS))
 
     header("`fit_keras`", "speed, over that of `fit` at its best")
     settings = itertools.product([False, True], [1, 100])

@@ -41,9 +41,9 @@ def settings(work):
 class Training:
     """A `fit` in a thread of its own. Each call lets it run one epoch."""
 
-    def __init__(self, module, folder, **options):
+    def __init__(self, module, folder, callbacks=(), **options):
         self.may_go, self.has_ended = threading.Semaphore(0), threading.Semaphore(0)
-        callbacks = [Lambda(on_epoch_end=self._pause)]
+        callbacks = [*callbacks, Lambda(on_epoch_end=self._pause)]
         options = settings(module.work) | {"seed": None, "max_epochs": 20 * EPOCHS} | options
         trainer = Trainer(run_dir=folder, progress=False, callbacks=callbacks, **options)
         self.thread = threading.Thread(target=trainer.fit, args=[module], daemon=True)

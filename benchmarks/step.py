@@ -1,14 +1,15 @@
-"""What parts of the compiled step cost, as ratios in one run: `step.py [memory] [layer-stats] [terms]`."""
+"""What parts of the compiled step cost, as ratios in one run: `step.py [memory] [layer-stats] [terms] [clocks]`."""
 
+import cProfile
 import gc
 import os
+import pstats
 import sys
 import tempfile
-import threading
 
 import attrs
 import tensorflow as tf
-from ours import Classifier, settings
+from ours import Classifier, Training, settings
 from timing import header, ratio, row
 from works import WORKS
 
@@ -45,33 +46,12 @@ def memory(folder):
     row(work.title, f"{whole:.2f}", f"{sharded:.2f}", f"{sharded / whole:.2f}")
 
 
-def epochs(module, folder, callbacks=(), **options):
-    """Starts a `fit` in a thread, and returns a function that lets it run one more epoch."""
-    turn = threading.Barrier(2)
-
-    def pause(run):
-        turn.wait()
-        turn.wait()
-
-    def fit():
-        try:
-            trainer.fit(module)
-        finally:
-            turn.abort()
-
-    options = settings(module.work) | {"seed": None, "progress": False} | options
-    trainer = Trainer(run_dir=folder, callbacks=[*callbacks, Lambda(on_epoch_end=pause)], **options)
-    threading.Thread(target=fit, daemon=True).start()
-    turn.wait()
-    return lambda: (turn.wait(), turn.wait())
-
-
 def layer_stats(folder):
     header("Work", "time with `LayerStats()` over that without")
-    for key, steps in (("mlp", 2000), ("tabular", 200), ("transformer", 100)):
+    for key, steps, rounds in (("mlp", 1000, 61), ("tabular", 200, ROUNDS), ("transformer", 100, ROUNDS)):
         work = attrs.evolve(WORKS[key], steps=steps)
-        measured = epochs(Classifier(work), f"{folder}/{key}-on", [LayerStats()])
-        row(work.title, ratio(measured, epochs(Classifier(work), f"{folder}/{key}-off"), ROUNDS))
+        measured = Training(Classifier(work), f"{folder}/{key}-on", [LayerStats()])
+        row(work.title, ratio(measured, Training(Classifier(work), f"{folder}/{key}-off"), rounds))
 
 
 class ThreeTerms(Classifier):
@@ -84,12 +64,24 @@ def terms(folder):
     work = attrs.evolve(WORKS["transformer"], steps=16)
     header(work.title, "time with three `Weighted` terms over that with one")
     for name, options in (("`accumulate=4`", {"accumulate": 4}), ("2 replicas", {"devices": 2})):
-        three = epochs(ThreeTerms(work), f"{folder}/{len(name)}-three", accelerator="cpu", **options)
-        one = epochs(Classifier(work), f"{folder}/{len(name)}-one", accelerator="cpu", **options)
+        three = Training(ThreeTerms(work), f"{folder}/{len(name)}-three", accelerator="cpu", **options)
+        one = Training(Classifier(work), f"{folder}/{len(name)}-one", accelerator="cpu", **options)
         row(name, ratio(three, one, ROUNDS))
 
 
-PARTS = {"memory": memory, "layer-stats": layer_stats, "terms": terms}
+def clocks(folder):
+    """They cannot be turned off, so this takes their share of a profile. That overstates all Python code."""
+    profile, work = cProfile.Profile(), attrs.evolve(WORKS["mlp"], steps=1000)
+    switch = Lambda(on_epoch_end=lambda run: profile.enable(), on_end=lambda run: profile.disable())
+    Trainer(run_dir=folder, progress=False, callbacks=[switch], **settings(work)).fit(Classifier(work))
+    stats = pstats.Stats(profile)
+    names = {"measuring", "_note_time", "_usage"}
+    spent = sum(times[3] for (file, _, name), times in stats.stats.items() if "trainer" in file and name in names)
+    header("Work", "share of the time that goes on measuring time and memory")
+    row(work.title, f"{spent / stats.total_tt:.2%}")
+
+
+PARTS = {"memory": memory, "layer-stats": layer_stats, "terms": terms, "clocks": clocks}
 
 if __name__ == "__main__":
     for chosen in sys.argv[1:] or PARTS:

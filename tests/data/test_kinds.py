@@ -69,7 +69,7 @@ def on_arrays(tmp_path_factory):
     return runs
 
 
-@pytest.mark.parametrize(("kind", "devices"), list(zip(KINDS, itertools.cycle([1, 2]))))
+@pytest.mark.parametrize(("kind", "devices"), [*zip(KINDS, itertools.cycle([1, 2])), ("a ragged tensor", 1)])
 def test_same_run_and_predictions_as_with_arrays(kind, devices, on_arrays):
     options = {"batch_size": None if kind in BATCHES else 4, "devices": devices}
     history = fit(module := Dense(KINDS[kind], KINDS[kind]), max_epochs=2, **options)
