@@ -138,6 +138,20 @@ def test_metrics_and_statistics_travel_with_the_gradients(counts, collectives, m
         assert (counts["all_reduce"], counts["small"]) == (2, 0)
 
 
+def test_a_batch_may_cancel_what_the_steps_earlier_ones_added_to_a_metric():
+    class Signed(Mean):
+        def build(self):
+            self.total = keras.metrics.Sum()
+            return super().build()
+
+        def loss(self, batch, training):
+            self.total.update_state(batch)
+            return super().loss(batch, training)
+
+    history = fit(Signed(np.float32([1, 2, -1, 5])), devices=2, batch_size=2, accumulate=2, shuffle=False)
+    assert history.history["total"] == [7]
+
+
 def test_several_terms_on_tpu_cores_with_uneven_shares(tpu):
     class TwoTerms(Mean):
         def build(self):

@@ -71,13 +71,14 @@ class Accumulator:
         before = []
         for variable, change in self._changes:
             old = read(variable)
-            before.append((old, tf.where(plan.opens > 0, tf.zeros_like(old), change.get())))
-            variable.assign(old + before[-1][1])
+            earlier = tf.where(plan.opens > 0, tf.zeros_like(old), change.get())
+            before.append((old, earlier, start := old + earlier))
+            variable.assign(start)
         yield
-        for (variable, change), (old, earlier) in zip(self._changes, before, strict=True):
+        for (variable, change), (old, earlier, start) in zip(self._changes, before, strict=True):
             new = read(variable)
             counts = share.counted > 0 if is_total(variable) or tf.is_tensor(share.busy) else True
-            change.set(tf.where(counts & (new != old), new - old, earlier))  # inf - inf is NaN.
+            change.set(tf.where(counts & (new != start), new - old, earlier))  # inf - inf is NaN.
             variable.assign(old)
 
     def add(
