@@ -108,6 +108,26 @@ def test_sparse_and_ragged_batches(source, kind, devices):
     assert (module.w, history.history["loss"]) == (approx(3), approx([113 / 7]))
 
 
+def test_ragged_arrays_of_any_number_of_rows_keep_their_uniform_axes():
+    class Pairs(Mean):
+        def loss(self, batch, training):
+            assert batch.shape[1] == 2
+            total = tf.reduce_sum(batch, [1, 2])
+            return {"loss": 0 * self.model(total), "total": total}
+
+    def pairs(count):  # Row i adds up to 3 * i.
+        return tf.RaggedTensor.from_uniform_row_length(
+            tf.ragged.constant([[float(row)] * length for row in range(count) for length in (1, 2)]), 2
+        )
+
+    fit(module := Pairs(pairs(5)), batch_size=3)
+    for count in (5, 4, 2):
+        module.splits["test"], reader = pairs(count), trainer(batch_size=3)
+        assert reader.evaluate(module, "test")["total"] == approx(1.5 * (count - 1))
+        totals = reader.predict(module, "test", call=lambda batch: tf.reduce_sum(batch, [1, 2]))
+        assert totals.tolist() == [3 * row for row in range(count)]
+
+
 @pytest.mark.parametrize("source", ["dataset", "PyDataset"])
 def test_many_lengths_take_a_bounded_number_of_traces(source):
     traces = []

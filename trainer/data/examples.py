@@ -152,7 +152,7 @@ class Examples:
     def _spec(self, rows: int) -> Any:
         def spec(column: Column | RaggedColumn) -> tf.TypeSpec:
             if isinstance(column, RaggedColumn):
-                return with_rows(column.tensor)
+                return with_rows(column.tensor, rows)
             return tf.TensorSpec((rows, *column.array.shape[1:]), tf.as_dtype(column.dtype))
 
         return tf.nest.map_structure(spec, self._structure)

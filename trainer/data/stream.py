@@ -11,6 +11,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.data.source import with_rows
+
 FIRST_ROWS = 16
 
 
@@ -97,8 +99,15 @@ class Form:
             *tensors, order = tensors
             index = tf.gather(order, index)
             if not self.has_fixed_shapes:
-                tensors = tf.nest.pack_sequence_as(tf.nest.flatten(self.spec), tensors, expand_composites=True)
+                return self._gather_ragged(tensors, index)
         return tf.nest.pack_sequence_as(self.spec, [tf.gather(tensor, index) for tensor in tensors])
+
+    def _gather_ragged(self, parts: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
+        """`tf.gather` forgets the sizes of a ragged tensor's uniform axes, and the spec gives them back."""
+        specs = [with_rows(spec) for spec in tf.nest.flatten(self.spec)]
+        columns = tf.nest.pack_sequence_as(specs, parts, expand_composites=True)
+        gathered = tf.nest.flatten([tf.gather(column, index) for column in columns], expand_composites=True)
+        return tf.nest.pack_sequence_as(self.spec, gathered, expand_composites=True)
 
 
 @attrs.frozen(eq=False)
