@@ -1,5 +1,7 @@
 """`predict` on a split gives the model what `loss` gives it."""
 
+import contextlib
+
 import keras
 import numpy as np
 import pytest
@@ -16,12 +18,13 @@ X = np.arange(5, dtype="float32")[:, None]
     [
         (lambda x: x / 4, (X, X), X / 4),
         (lambda x: x / 4, X, X),
+        (lambda x: tf.cast(x, tf.float64), X, X),
         (lambda x: x + tf.random.normal(tf.shape(x)), (X, X), X),
         (lambda x: tf.concat([x, -x], 0), (X, X), X),
     ],
-    ids=["scaled", "no targets", "noise", "two views"],
+    ids=["scaled", "no targets", "only a cast", "noise", "two views"],
 )
-def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepare, test, expected):
+def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepare, test, expected, request):
     class Identity(Mean):
         def build(self):
             return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
@@ -33,7 +36,9 @@ def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepa
     module = Identity((X, X))
     module.splits["test"] = test
     fit(module, optimizer=sgd(0.0), compile="eager", log_every=None, checkpoint_every=None)
-    np.testing.assert_allclose(trainer().predict(module, "test"), expected)
+    is_told = request.node.callspec.id == "no targets"
+    with pytest.warns(TrainerWarning, match="gets them unchanged") if is_told else contextlib.nullcontext():
+        np.testing.assert_allclose(trainer().predict(module, "test"), expected)
 
 
 def test_a_split_that_shuffles_is_told():

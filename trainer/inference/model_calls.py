@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 import keras
+import numpy as np
 import tensorflow as tf
 
 from trainer.backend import patching, random_internals
@@ -41,6 +42,24 @@ def arguments_from_loss(built: Built, model: keras.Model, batch: Any, training: 
 
 def loss_only_prepares_inputs(built: Built, model: keras.Model, batch: Any) -> bool:
     """Whether `loss` hands the model a row for each of the batch's, having drawn no noise and changed no state."""
+    return _prepared_inputs(built, model, batch) is not None
+
+
+def loss_would_change(built: Built, model: keras.Model, inputs: Any) -> bool:
+    """Whether `loss` would hand the model other values than these, if they had the targets that it needs."""
+    given = tf.nest.flatten(inputs, expand_composites=True)
+    prepared = _prepared_inputs(built, model, (inputs,) * 2) or _prepared_inputs(built, model, (inputs,) * 3)
+    return not all(any(_is_a_cast(tensor, leaf) for leaf in given) for tensor in prepared or ())
+
+
+def _is_a_cast(tensor: tf.Tensor, source: tf.Tensor) -> bool:
+    one, other = np.ravel(tensor), np.ravel(source)
+    if one.size != other.size or tf.string in (tensor.dtype, source.dtype):
+        return np.array_equal(one, other)
+    return np.allclose(one.astype(float), other.astype(float), rtol=1e-2, atol=1e-6, equal_nan=True)  # For 16 bits.
+
+
+def _prepared_inputs(built: Built, model: keras.Model, batch: Any) -> list[tf.Tensor] | None:
     state = [variable for variable in built.variables().values() if not variable.trainable]
     try:
         with (
@@ -50,9 +69,12 @@ def loss_only_prepares_inputs(built: Built, model: keras.Model, batch: Any) -> b
             inference_mode.by_default(),
         ):
             inputs = tf.nest.flatten(list(arguments_from_loss(built, model, batch).values()))
-            return int(rows(next(filter(tf.is_tensor, inputs)))) == int(rows(batch)) and not before.changed()
+            tensors = list(filter(tf.is_tensor, inputs))
+            if int(rows(tensors[0])) != int(rows(batch)) or before.changed():
+                return None
+            return tf.nest.flatten(tensors, expand_composites=True)
     except Exception:  # As for a split that has no targets.
-        return False
+        return None
 
 
 def _before_autocast(model: keras.Model, value: Any) -> Any:

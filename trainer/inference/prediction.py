@@ -21,6 +21,10 @@ _UNEVEN = (
     "The outputs differ in shape from batch to batch, so they do not make one array. Pad all inputs to one length, "
     "as padded_batch does when given padded_shapes, or use predict_batches."
 )
+_UNPREPARED = (
+    "loss() changes the inputs before it calls the model, but it cannot run on a split that has no targets, so the "
+    "model gets them unchanged. Have data() return them with made-up targets, such as zeros."
+)
 
 
 class Predictor:
@@ -36,6 +40,8 @@ class Predictor:
                 return model_calls.call(model, model_calls.arguments_from_loss(built, model, batch))
 
             is_best = model_calls.loss_only_prepares_inputs(built, model, stream.peek())
+            if not is_best and model_calls.loss_would_change(built, model, stream.peek()):
+                warn(_UNPREPARED)
             ways = [as_in_loss, *ways] if is_best else [*ways, as_in_loss]
         function, self.trace = _first_that_traces(built, ways, stream, compile == "eager")
         outputs = tf.nest.flatten(self.trace.result)
