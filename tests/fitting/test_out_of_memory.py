@@ -1,7 +1,11 @@
 import keras
+import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Net, fit
+from helpers import Mean, Net, fit, regression
+
+from callbacks import Lambda
+from trainer import Module, TrainerWarning
 
 
 def test_slots_that_do_not_fit_get_advice():
@@ -11,3 +15,29 @@ def test_slots_that_do_not_fit_get_advice():
 
     with pytest.raises(MemoryError, match=r"slots for 26 trained parameters.*shard_optimizer=True"):
         fit(Net(), optimizer=Greedy())
+
+
+def run_out(run):
+    raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
+
+
+@pytest.mark.parametrize("limit", ["validation_steps", "overfit_batches"])
+def test_a_count_of_batches_grows_as_they_shrink_and_a_resume_that_forgets_it_is_told(limit):
+    options = {limit: 3, "run_dir": "run", "max_steps": 2, "checkpoint_every": 1}
+    with pytest.raises(MemoryError, match=f"batch_size=2 and accumulate=2, and {limit}=6"):
+        fit(Mean(np.ones(16), np.ones(16)), batch_size=4, callbacks=[Lambda(on_step=run_out)], **options)
+    with pytest.warns(TrainerWarning, match=f"{limit} counts was 4 and is now 2"):
+        fit(Mean(np.ones(16), np.ones(16)), batch_size=2, accumulate=2, **options)
+
+
+def test_a_model_with_its_own_step_is_not_sent_to_settings_that_it_refuses():
+    class Own(keras.Sequential):
+        def train_step(self, data):
+            return super().train_step(data)
+
+    model = Own([keras.Input((3,)), keras.layers.Dense(100), keras.layers.Dense(1)])
+    model.compile("adam", "mse")
+    with pytest.raises(MemoryError, match="Try batch_size=1") as caught:
+        fit(Module.from_keras(model, regression()), batch_size=2, callbacks=[Lambda(on_step=run_out)])
+    assert "accumulate=" not in str(caught.value)
+    assert "shard_optimizer" not in str(caught.value)

@@ -47,14 +47,24 @@ def _ways_out(parts: Parts, needs: Memory | None) -> Iterator[str]:
     size = parts.feed.stream.batch_size or 0
     factor = next((factor for factor in range(2, size // replicas + 1) if size % factor == 0), None)
     if factor:
-        yield (
-            f"The same run goes on with batch_size={size // factor} and accumulate={settings.accumulate * factor}. "
-            "A dataset that brings its own batches must be given that size."
-        )
+        yield _with_smaller_batches(parts, size // factor, factor)
+        yield "A dataset that brings its own batches must be given that size."
     if needs is None:
         return
     if (needs.activations or 0) > needs.total / 3:
         yield "Wrapping the model's blocks in trainer.recomputed(...) would free most of the activations."
-    if needs.slots > needs.total / 4 and not settings.shard_optimizer:
+    if needs.slots > needs.total / 4 and not settings.shard_optimizer and not parts.setup.built.traits.takes_own_steps:
         devices = "" if replicas > 1 else "several devices and "
         yield f"With {devices}shard_optimizer=True each replica keeps only its part of the slots."
+
+
+def _with_smaller_batches(parts: Parts, size: int, factor: int) -> str:
+    """Each setting that counts batches grows by the factor."""
+    settings = parts.settings
+    if parts.setup.built.traits.takes_own_steps:
+        return f"Try batch_size={size}. That changes the run, as a model with its own train_step cannot accumulate."
+    smaller = f"batch_size={size} and accumulate={settings.accumulate * factor}"
+    if settings.overfit_batches:
+        return f"Start again in a new run_dir with {smaller}, and overfit_batches={settings.overfit_batches * factor}."
+    limit = f", and validation_steps={settings.validation_steps * factor}" if settings.validation_steps else ""
+    return f"The same run goes on with {smaller}{limit}."

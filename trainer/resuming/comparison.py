@@ -52,6 +52,11 @@ def circumstances(
         "validation_steps": settings.validation_steps,
         "list of validation splits": [split for split in streams if split != "train"],
     }
+    if settings.overfit_batches:
+        found["size of the batches that overfit_batches counts"] = batch_size
+    elif settings.validation_steps:
+        sizes = [stream.batch_size for split, stream in streams.items() if split != "train"]
+        found["size of the batches that validation_steps counts"] = sizes[0] if sizes else None
     for index, member in enumerate(optimizers.members):
         suffix = f" ({index + 1})" if index else ""
         for key, value in optimizer_internals.config_without_rate(member.optimizer).items():
