@@ -226,3 +226,29 @@ def test_a_frozen_layer_is_not_written_to():
 def test_it_takes_a_layer():
     with pytest.raises(TypeError, match="takes a Keras layer"):
         recomputed(layers.Dense)
+
+
+@pytest.mark.parametrize("options", [{"compile": "eager"}, {"devices": 2}], ids=str)
+def test_the_modules_own_generators_and_metrics_move_once(options):
+    class Noisy(Net):
+        wrap = staticmethod(as_it_is)
+
+        def build(self):
+            self.seeds, self.generator = keras.random.SeedGenerator(1), tf.random.Generator.from_seed(1)
+            self.rows = keras.metrics.Sum()
+
+            def noise(x):
+                self.rows.update_state(tf.ones_like(x[:, 0]))
+                x *= self.generator.normal(tf.shape(x))
+                return tf.cond(tf.size(x) > 0, lambda: x * keras.random.normal(tf.shape(x), seed=self.seeds), lambda: x)
+
+            noisy = self.wrap(layers.Lambda(noise, output_shape=(5,)))
+            return keras.Sequential([keras.Input((3,)), layers.Dense(5), noisy, layers.Dense(1)])
+
+    class Recomputed(Noisy):
+        wrap = staticmethod(recomputed)
+
+    options = {"optimizer": sgd(0.1), "max_steps": 2, **options}
+    history = fit(module := Recomputed(), **options)
+    assert history.history["rows"] == [22, 22]
+    assert_same_run(module, history, plain := Noisy(), fit(plain, **options), 1e-6)

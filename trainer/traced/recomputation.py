@@ -79,13 +79,13 @@ class _Call:
         self._held = self._held_tensors()
         self._state = tape_internals.call_state()
         seeds = self._state["global_seed_generator"] = self._state["global_seed_generator"] or spare_seeds
-        with tape_internals.without_autocast():
-            variables = map(raw, inventory.variables_under([layers, seeds], set()))
-            self._snapshots, _ = tape_internals.unrecorded(lambda: [_Snapshot(each) for each in variables])
+        self._snapshots: dict[int, _Snapshot] = {}
+        self._take_snapshots([layers, seeds])
         self._run_again = patching.carried(self._run)
 
     def forward(self) -> Any:
-        (outputs, results), self._weights = tape_internals.unrecorded(lambda: self._run(self._given, is_first=True))
+        with self._noting_outside_state():
+            (outputs, results), self._weights = tape_internals.unrecorded(lambda: self._run(self._given, is_first=True))
         sources = _floats(unique([*self._inputs, *self._held.values()]))
         # The tape needs each new tensor once. It already knows one that is only passed through.
         places = {id(tensor): place for place, tensor in enumerate(results)}
@@ -95,6 +95,25 @@ class _Call:
         readings = [tf.convert_to_tensor(weight) for weight in self._weights]
         tape_internals.record_operation([results[place] for place in self._places], sources + readings, self._backward)
         return outputs
+
+    def _take_snapshots(self, holder: Any) -> None:
+        with tape_internals.without_autocast():
+            variables = map(raw, inventory.variables_under(holder, set()))
+            new = [each for each in variables if id(each) not in self._snapshots]
+            self._snapshots |= tape_internals.unrecorded(lambda: {id(each): _Snapshot(each) for each in new})[0]
+
+    @contextlib.contextmanager
+    def _noting_outside_state(self) -> Iterator[None]:
+        """Through a closure, a layer may also draw from the module's generators or update its metrics."""
+        outermost = tf.init_scope if tf.executing_eagerly() else tf.compat.v1.get_default_graph().as_default
+
+        def noting(write: Callable, holder: Any, *arguments: Any, **options: Any) -> Any:
+            with outermost():  # The write may be in a branch or a loop.
+                self._take_snapshots(holder)
+            return write(holder, *arguments, **options)
+
+        with patching.wrapped(keras.Variable, "assign", noting), patching.wrapped(tf.random.Generator, "skip", noting):
+            yield
 
     def _backward(self, *upstream: Any) -> list[Any]:
         gradients = [None if each is None else tf.convert_to_tensor(each) for each in upstream]
@@ -143,7 +162,7 @@ class _Call:
 
     @contextlib.contextmanager
     def _rewound(self, copies: dict[int, tf.Tensor]) -> Iterator[None]:
-        changed = [snapshot for snapshot in self._snapshots if snapshot.may_have_changed()]
+        changed = [snapshot for snapshot in self._snapshots.values() if snapshot.may_have_changed()]
         present, held = [tf.convert_to_tensor(snapshot.variable) for snapshot in changed], self._held_tensors()
         for snapshot in changed:
             snapshot.variable.assign(snapshot.value)
