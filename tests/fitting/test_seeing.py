@@ -112,6 +112,11 @@ def test_overfit_batches_trains_and_validates_on_the_same_ones_also_after_a_resu
     assert form == "dataset" or history.history["id"][0] == 1.5
 
 
+def test_overfit_batches_tells_of_data_that_cannot_be_read_twice():
+    with pytest.warns(TrainerWarning, match="other batches when it was read again"):
+        fit(Ids(np.float32([row]) for row in range(50)), overfit_batches=2)
+
+
 def test_endless_data_is_validated_every_thousand_steps():
     history = fit(Rate(tf.data.Dataset.range(1).repeat().batch(1), np.zeros(1)), max_steps=2100)
     assert history.steps == [1000, 2000, 2100]

@@ -1,9 +1,10 @@
 """Data that would be read as something other than what the user meant."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from trainer.backend.workers import Team
 from trainer.data import Page, Stream
+from trainer.data.stream import checksum
 from trainer.messages import warn
 
 
@@ -34,6 +35,15 @@ def _are_names(labels: list[str]) -> bool:
 def check_batch_size(batch_size: int | None, streams: Sequence[Stream]) -> None:
     if batch_size and not any(stream.uses_batch_size for stream in streams):
         warn("batch_size has no effect, as a dataset brings its own batches. Leave it out, or return arrays.")
+
+
+def check_read_alike(training: Stream, validation: Iterable[Stream]) -> None:
+    """For `overfit_batches`, before the first step."""
+    if any(checksum(stream.peek()) != checksum(training.peek()) for stream in validation):
+        warn(
+            "data('train') gave other batches when it was read again, so overfit_batches validates on batches that it "
+            "does not train on. Make any generator inside data(), and give random numbers a seed."
+        )
 
 
 def check_agreement(stream: Stream, page: Page, team: Team) -> None:

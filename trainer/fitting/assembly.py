@@ -6,6 +6,7 @@ import attrs
 
 from trainer.checkpoints import format
 from trainer.checkpoints.directory import RunDirectory
+from trainer.checks import inputs
 from trainer.checks.unmoved import UnmovedWeights
 from trainer.data import OtherData, Stream
 from trainer.fitting.callback_states import CallbackStates
@@ -68,6 +69,8 @@ def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]
         validation = {split: setup.stream("train", limit=limit) for split in setup.settings.validate_on}
     setup.warn_of_unused_batch_size()
     if origin.checkpoint is None:
+        if limit is not None:
+            inputs.check_read_alike(training, validation.values())
         return training, validation
     saved = origin.checkpoint.saved
     if not origin.is_branch:
