@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -10,8 +11,6 @@ import attrs
 import keras
 import numpy as np
 import tensorflow as tf
-
-from trainer.data.source import with_rows
 
 FIRST_ROWS = 16
 
@@ -99,15 +98,22 @@ class Form:
             *tensors, order = tensors
             index = tf.gather(order, index)
             if not self.has_fixed_shapes:
-                return self._gather_ragged(tensors, index)
+                return _gather_ragged(self.spec, tensors, index)
         return tf.nest.pack_sequence_as(self.spec, [tf.gather(tensor, index) for tensor in tensors])
 
-    def _gather_ragged(self, parts: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
-        """`tf.gather` forgets the sizes of a ragged tensor's uniform axes, and the spec gives them back."""
-        specs = [with_rows(spec) for spec in tf.nest.flatten(self.spec)]
-        columns = tf.nest.pack_sequence_as(specs, parts, expand_composites=True)
-        gathered = tf.nest.flatten([tf.gather(column, index) for column in columns], expand_composites=True)
-        return tf.nest.pack_sequence_as(self.spec, gathered, expand_composites=True)
+
+def _gather_ragged(spec: Any, parts: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
+    """`tf.gather` would check all the row splits for each batch, and forget the sizes of uniform axes."""
+    left, gathered = iter(parts), []
+    for leaf in tf.nest.flatten(spec):
+        values, entries, nested = next(left), index, []
+        for splits in itertools.islice(left, getattr(leaf, "ragged_rank", 0)):
+            starts, limits = tf.gather(splits, entries), tf.gather(splits, entries + 1)
+            ranges = tf.ragged.range(starts, limits, row_splits_dtype=splits.dtype)
+            entries = ranges.values
+            nested.append(ranges.row_splits)
+        gathered += [tf.gather(values, entries), *nested]
+    return tf.nest.pack_sequence_as(spec, gathered, expand_composites=True)
 
 
 @attrs.frozen(eq=False)
