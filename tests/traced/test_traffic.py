@@ -138,6 +138,18 @@ def test_metrics_and_statistics_travel_with_the_gradients(counts, collectives, m
         assert (counts["all_reduce"], counts["small"]) == (2, 0)
 
 
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_terms_under_a_random_mask_are_weighed_with_the_mask_that_xla_draws(accumulate):
+    class Masked(Mean):
+        def loss(self, batch, training):
+            mask = tf.cast(tf.random.uniform(tf.shape(batch)) < 0.5, tf.float32)
+            return Weighted(-self.model(batch), mask) + Weighted(-3 * self.model(batch), 1 - mask)
+
+    options = {"devices": 2, "compile": "xla", "batch_size": 16, "accumulate": accumulate, "max_steps": 3}
+    fit(module := Masked(np.zeros(96)), optimizer=sgd(), **options)
+    assert module.w == approx(3 * (1 + 3))
+
+
 def test_a_batch_may_cancel_what_the_steps_earlier_ones_added_to_a_metric():
     class Signed(Mean):
         def build(self):

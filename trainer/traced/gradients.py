@@ -9,7 +9,7 @@ a mean is a total over a weight, and no part of the batch knows the whole weight
 """
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import tensorflow as tf
@@ -101,15 +101,21 @@ class Gradients:
         losses = [sums[place] for group in groups for place in self._layout.places[group.loss]]
         return WholeBatch(sums, tf.math.is_finite(tf.add_n(losses)), gradients, by_row)
 
-    def weigh(self, share: Share, plan: Plan) -> None:
+    def weigh(self, share: Share, plan: Plan, xla: bool) -> None:
         """Adds the weights of this batch's terms to the step's. What they do not need of the forward pass is pruned."""
         assert self._accumulator is not None
         with Backup(self._replicas.write_only):
-            weights = self._replicas.unsummed(self._own_weights, share)
+            weights = self._replicas.unsummed(self._weigher(xla), share)
         self._accumulator.add_term_weights(weights, plan)
 
     def _has_several_terms(self, groups: Sequence[Group]) -> bool:
         return any(len(self._layout.places[group.loss]) > 1 for group in groups)
+
+    def _weigher(self, xla: bool) -> Callable[[Share], tf.Tensor]:
+        """Compiled as the backward pass is: XLA draws other numbers from a seed, and a weight may be a random mask."""
+        if not xla:
+            return self._own_weights
+        return self._compiled.setdefault((), tf.function(self._own_weights, jit_compile=True, autograph=False))
 
     def _own_weights(self, share: Share) -> tf.Tensor:
         return self._weights_in(self._objective.sums(share.batch, True), share)
@@ -127,7 +133,7 @@ class Gradients:
         if not xla and not tf.is_tensor(share.spare_rows):  # With spare rows, cores are in different branches.
             return None
         with self._replicas.undone():
-            return self._replicas.summed(self._own_weights, share)
+            return self._replicas.summed(self._weigher(xla), share)
 
     def _of_share(
         self, groups: Sequence[Group], share: Share, weights: tf.Tensor | None

@@ -47,7 +47,7 @@ class TrainingStep:
         works: list[Callable] = [functools.partial(self._train, update, xla) for update in self.updates]
         index = tf.cast(self.plan.unpack(line).turn, tf.int32)
         if self.gradients.weighs_first:
-            works += [functools.partial(self._weigh, update) for update in self.updates]
+            works += [functools.partial(self._weigh, update, xla) for update in self.updates]
             index += tf.where(read(self._is_weighed) > 0, 0, len(self.updates))
 
         layers = self.built.layers
@@ -100,13 +100,13 @@ class TrainingStep:
             layers=self.rules.meter.take() if self.rules.meter else (),
         )
 
-    def _weigh(self, update: Rehearsed, share: Share, plan: Plan) -> Records:
+    def _weigh(self, update: Rehearsed, xla: bool, share: Share, plan: Plan) -> Records:
         """A first pass over a step's batches, which the host takes back."""
         with Backup(update.provisional) as provisional:
 
             def weigh() -> None:
                 with self._keeping_changes(provisional, update):
-                    self.gradients.weigh(share, plan)
+                    self.gradients.weigh(share, plan, xla)
 
             if update.is_the_users:  # It may set what `loss` reads.
                 with random_internals.stateless_ops():
