@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import itertools
 import zlib
 from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, Protocol
@@ -97,8 +98,22 @@ class Form:
             *tensors, order = tensors
             index = tf.gather(order, index)
             if not self.has_fixed_shapes:
-                tensors = tf.nest.pack_sequence_as(tf.nest.flatten(self.spec), tensors, expand_composites=True)
+                return _gather_ragged(self.spec, tensors, index)
         return tf.nest.pack_sequence_as(self.spec, [tf.gather(tensor, index) for tensor in tensors])
+
+
+def _gather_ragged(spec: Any, parts: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
+    """`tf.gather` would check all the row splits for each batch, and forget the sizes of uniform axes."""
+    left, gathered = iter(parts), []
+    for leaf in tf.nest.flatten(spec):
+        values, entries, nested = next(left), index, []
+        for splits in itertools.islice(left, getattr(leaf, "ragged_rank", 0)):
+            starts, limits = tf.gather(splits, entries), tf.gather(splits, entries + 1)
+            ranges = tf.ragged.range(starts, limits, row_splits_dtype=splits.dtype)
+            entries = ranges.values
+            nested.append(ranges.row_splits)
+        gathered += [tf.gather(values, entries), *nested]
+    return tf.nest.pack_sequence_as(spec, gathered, expand_composites=True)
 
 
 @attrs.frozen(eq=False)
