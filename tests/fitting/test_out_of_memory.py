@@ -2,7 +2,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Mean, Net, fit, regression
+from helpers import Mean, Net, fit, regression, sgd
 
 from callbacks import Lambda
 from trainer import Module, TrainerWarning
@@ -21,13 +21,22 @@ def run_out(run):
     raise tf.errors.ResourceExhaustedError(None, None, "OOM when allocating tensor")
 
 
-@pytest.mark.parametrize("limit", ["validation_steps", "overfit_batches"])
-def test_a_count_of_batches_grows_as_they_shrink_and_a_resume_that_forgets_it_is_told(limit):
+@pytest.mark.parametrize(
+    ("limit", "told"), [("validation_steps", "covers was 12 and is now 6"), ("overfit_batches", "was 4 and is now 2")]
+)
+def test_a_count_of_batches_grows_as_they_shrink_and_a_resume_that_forgets_it_is_told(limit, told):
     options = {limit: 3, "run_dir": "run", "max_steps": 2, "checkpoint_every": 1}
     with pytest.raises(MemoryError, match=f"batch_size=2 and accumulate=2, and {limit}=6"):
         fit(Mean(np.ones(16), np.ones(16)), batch_size=4, callbacks=[Lambda(on_step=run_out)], **options)
-    with pytest.warns(TrainerWarning, match=f"{limit} counts was 4 and is now 2"):
+    with pytest.warns(TrainerWarning, match=told):
         fit(Mean(np.ones(16), np.ones(16)), batch_size=2, accumulate=2, **options)
+
+
+def test_twice_the_validation_steps_of_half_the_size_are_the_same_run():
+    val, options = np.arange(16.0), {"run_dir": "run", "optimizer": sgd(0.0), "compile": "eager"}
+    fit(Mean(np.ones(4), val), batch_size=4, validation_steps=1, max_epochs=1, **options)
+    history = fit(Mean(np.ones(4), val), batch_size=2, accumulate=2, validation_steps=2, max_epochs=2, **options)
+    assert history.history["val_loss"] == [(0 + 1 + 4 + 9) / 4] * 2
 
 
 def test_a_model_with_its_own_step_is_not_sent_to_settings_that_it_refuses():

@@ -1,7 +1,5 @@
 """`predict` on a split gives the model what `loss` gives it."""
 
-import contextlib
-
 import keras
 import numpy as np
 import pytest
@@ -17,14 +15,14 @@ X = np.arange(5, dtype="float32")[:, None]
     ("prepare", "test", "expected"),
     [
         (lambda x: x / 4, (X, X), X / 4),
-        (lambda x: x / 4, X, X),
+        (lambda x: x / 4, X, X / 4),
         (lambda x: tf.cast(x, tf.float64), X, X),
         (lambda x: x + tf.random.normal(tf.shape(x)), (X, X), X),
         (lambda x: tf.concat([x, -x], 0), (X, X), X),
     ],
     ids=["scaled", "no targets", "only a cast", "noise", "two views"],
 )
-def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepare, test, expected, request):
+def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepare, test, expected):
     class Identity(Mean):
         def build(self):
             return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
@@ -36,9 +34,19 @@ def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepa
     module = Identity((X, X))
     module.splits["test"] = test
     fit(module, optimizer=sgd(0.0), compile="eager", log_every=None, checkpoint_every=None)
-    is_told = request.node.callspec.id == "no targets"
-    with pytest.warns(TrainerWarning, match="gets them unchanged") if is_told else contextlib.nullcontext():
-        np.testing.assert_allclose(trainer().predict(module, "test"), expected)
+    np.testing.assert_allclose(trainer().predict(module, "test"), expected)
+
+
+def test_a_loss_that_reads_the_missing_targets_first_is_told():
+    class Scaled(Mean):
+        def loss(self, batch, training):
+            x, y = batch
+            return (y / 4 - self.model(x / 4)) ** 2
+
+    fit(module := Scaled((X, X)), compile="eager")
+    module.splits["test"] = X
+    with pytest.warns(TrainerWarning, match="gets them unchanged"):
+        trainer().predict(module, "test")
 
 
 def test_a_split_that_shuffles_is_told():

@@ -40,9 +40,17 @@ def arguments_from_loss(built: Built, model: keras.Model, batch: Any, training: 
     return {key: tf.nest.map_structure(uncast, value) for key, value in calls[0].items()}
 
 
-def loss_only_prepares_inputs(built: Built, model: keras.Model, batch: Any) -> bool:
-    """Whether `loss` hands the model a row for each of the batch's, having drawn no noise and changed no state."""
-    return _prepared_inputs(built, model, batch) is not None
+def parts_that_loss_lacks(built: Built, model: keras.Model, batch: Any) -> int | None:
+    """How many of targets and weights `padded` must add, for `loss` to prepare this batch's inputs for the model.
+
+    None unless it then hands the model a row for each of the batch's, having drawn no noise and changed no state.
+    """
+    return next((count for count in range(3) if _prepared_inputs(built, model, padded(batch, count))), None)
+
+
+def padded(batch: Any, count: int) -> Any:
+    """With None, so that a `loss` whose inputs depend on the targets raises."""
+    return (batch, *[None] * count) if count else batch
 
 
 def loss_would_change(built: Built, model: keras.Model, inputs: Any) -> bool:
@@ -70,7 +78,10 @@ def _prepared_inputs(built: Built, model: keras.Model, batch: Any) -> list[tf.Te
         ):
             inputs = tf.nest.flatten(list(arguments_from_loss(built, model, batch).values()))
             tensors = list(filter(tf.is_tensor, inputs))
-            if int(rows(tensors[0])) != int(rows(batch)) or before.changed():
+            if (
+                int(rows(tensors[0])) != int(rows(list(filter(tf.is_tensor, tf.nest.flatten(batch)))))
+                or before.changed()
+            ):
                 return None
             return tf.nest.flatten(tensors, expand_composites=True)
     except Exception:  # As for a split that has no targets.

@@ -22,8 +22,8 @@ _UNEVEN = (
     "as padded_batch does when given padded_shapes, or use predict_batches."
 )
 _UNPREPARED = (
-    "loss() changes the inputs before it calls the model, but it cannot run on a split that has no targets, so the "
-    "model gets them unchanged. Have data() return them with made-up targets, such as zeros."
+    "loss() changes the inputs before it calls the model, but it reads the targets first and this split has none. So "
+    "the model gets them unchanged. Have data() return them with made-up targets, such as zeros."
 )
 
 
@@ -35,14 +35,15 @@ class Predictor:
         self._built, self._stream = built, stream
         ways = model_calls.ways_to_call(model, stream.spec) if call is None else [call]
         if call is None and is_split:
+            lacking = model_calls.parts_that_loss_lacks(built, model, stream.peek())
 
             def as_in_loss(batch: Any) -> Any:
-                return model_calls.call(model, model_calls.arguments_from_loss(built, model, batch))
+                whole = model_calls.padded(batch, lacking or 0)
+                return model_calls.call(model, model_calls.arguments_from_loss(built, model, whole))
 
-            is_best = model_calls.loss_only_prepares_inputs(built, model, stream.peek())
-            if not is_best and model_calls.loss_would_change(built, model, stream.peek()):
+            if lacking is None and model_calls.loss_would_change(built, model, stream.peek()):
                 warn(_UNPREPARED)
-            ways = [as_in_loss, *ways] if is_best else [*ways, as_in_loss]
+            ways = [*ways, as_in_loss] if lacking is None else [as_in_loss, *ways]
         function, self.trace = _first_that_traces(built, ways, stream, compile == "eager")
         outputs = tf.nest.flatten(self.trace.result)
         if not outputs or not all(isinstance(output, tf.Tensor) and output.shape.rank != 0 for output in outputs):

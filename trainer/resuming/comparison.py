@@ -19,6 +19,8 @@ from trainer.settings import Settings
 
 _NOT_SETTINGS = ("name", "seed", "autocast", "supports_jit")
 
+_VALIDATED = "number of examples that validation_steps covers"
+
 
 def identity(settings: Settings, built: Built, optimizers: Optimizers, stream: Stream, seed: int) -> dict[str, Any]:
     """With any of these changed, the saved state would mean something else."""
@@ -55,8 +57,8 @@ def circumstances(
     if settings.overfit_batches:
         found["size of the batches that overfit_batches counts"] = batch_size
     elif settings.validation_steps:
-        sizes = [stream.batch_size for split, stream in streams.items() if split != "train"]
-        found["size of the batches that validation_steps counts"] = sizes[0] if sizes else None
+        sizes = [stream.batch_size or 0 for split, stream in streams.items() if split != "train"]
+        found[_VALIDATED] = settings.validation_steps * sum(sizes)
     for index, member in enumerate(optimizers.members):
         suffix = f" ({index + 1})" if index else ""
         for key, value in optimizer_internals.config_without_rate(member.optimizer).items():
@@ -182,6 +184,8 @@ def changes(
     scheduled: dict[str, Rates],
     variables: dict[str, Any],
 ) -> list[str]:
+    if now.get(_VALIDATED) and now[_VALIDATED] == saved.circumstances.get(_VALIDATED):  # More and smaller batches.
+        now = {name: value for name, value in now.items() if name != "validation_steps"}
     found = differences(saved.circumstances, now)
     if not all(each.passes_through(sample) for each, sample in zip(rates.values(), saved.rates, strict=True)):
         found.append("the learning-rate schedule has changed, or a run of another length has reshaped it")
