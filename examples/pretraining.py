@@ -7,7 +7,8 @@ another mix. Each source then goes on from its own place:
 
     python examples/pretraining.py --run-dir runs/lm --batch-size 16 --accumulate 2 --code-share 0.7
 
-The rate stays high, so the run can be made longer. For a finished model, branch from a milestone and let the rate fall:
+The rate stays high, so the run can be made longer. For a finished model, branch from a milestone and let the rate fall.
+Give the branch the batch and the mix that its parent had by then, as it keeps no flag:
 
     python examples/pretraining.py --run-dir runs/lm-1000 --cool-down runs/lm 1000 --max-steps 1200
 

@@ -24,7 +24,7 @@ class Memory:
 
     def __str__(self) -> str:
         parts = {"weights": self.weights, "optimizer slots": self.slots, "gradients": self.gradients}
-        parts["the batch" if self.rows is None else f"a batch of {self.rows} rows"] = self.batch
+        parts["the batch" if self.rows is None else f"a batch of {self.rows}"] = self.batch
         listed = ", ".join(f"{name} {_size(size)}" for name, size in parts.items())
         activations = "unknown" if self.activations is None else _size(self.activations)
         return f"about {_size(self.total)} on each replica: {listed}, activations {activations}"

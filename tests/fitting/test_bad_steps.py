@@ -124,7 +124,7 @@ def test_the_rows_and_the_cause_are_named(module, options, message):
 
 
 def test_a_lower_rate_is_advised_where_the_weights_have_blown_up():
-    with pytest.raises(FloatingPointError, match="Lower the rate"):
+    with pytest.raises(FloatingPointError, match=r"Lower the rate.*a new run_dir(?!.*max_bad_steps)"):
         fit(Mean([1.0, 2.0]), optimizer=sgd(10.0), max_steps=99, run_dir="run")
     trainer(run_dir="run").restore(module := Mean())
     assert 1e6 < abs(module.w) < np.inf

@@ -50,3 +50,13 @@ def test_a_model_with_its_own_step_is_not_sent_to_settings_that_it_refuses():
         fit(Module.from_keras(model, regression()), batch_size=2, callbacks=[Lambda(on_step=run_out)])
     assert "accumulate=" not in str(caught.value)
     assert "shard_optimizer" not in str(caught.value)
+
+
+def test_validation_that_runs_out_is_not_blamed_on_the_training_step():
+    class Greedy(Mean):
+        def loss(self, batch, training):
+            return super().loss(batch, training) if training or self.w == 0 else run_out(None)
+
+    with pytest.raises(MemoryError, match=r"while validating.*batch_size=2") as caught:
+        fit(Greedy(np.ones(4), np.ones(4)), batch_size=4, compile="eager")
+    assert "training step" not in str(caught.value)

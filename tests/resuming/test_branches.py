@@ -1,5 +1,6 @@
 """`start_from`: a new run that goes on from another's checkpoint."""
 
+import re
 import shutil
 
 import keras
@@ -106,3 +107,9 @@ def test_a_fit_does_not_drop_the_weights_that_restore_chose():
     with pytest.raises(ValueError, match=r"start_from=.*step-000000004"):
         fit(module, max_steps=8, **options)
     assert module.w == 4
+
+
+def test_a_branch_names_its_parent_and_what_it_changes(capsys):
+    fit(Rate(), run_dir="a", max_steps=1, clip_norm=5, compile="eager")
+    fit(Rate(), run_dir="b", start_from="a", max_steps=2, compile="eager", progress=True)
+    assert re.search(r"Branching from a\. These differ .*trainer\.clip_norm", capsys.readouterr().out)

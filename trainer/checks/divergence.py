@@ -21,7 +21,10 @@ from trainer.traced.objective import Objective
 from trainer.traced.shares import cut
 
 _MOST_TRIALS, _MOST_NAMED, _HUGE = 40, 8, 1e6
-LOWER_THE_RATE = "Lower the rate, or set clip_norm."
+LOWER_THE_RATE = (
+    "Lower the rate, or set clip_norm. The harm is already in the weights, so use a new run_dir, and start again or "
+    "give an earlier checkpoint as start_from."
+)
 FOUND_NOTHING = "Its batch gives finite values when it is run again by itself."
 
 

@@ -46,11 +46,14 @@ class BadSteps:
             sentences.append(f"{whose} step's batch is in {self._run.dir}/{name}.")
         except OSError as failure:
             sentences.append(f"The step's batch could not be written: {failure}")
-        if self._allowed:
-            sentences.append(f"It is bad step {self._allowed + 1} in a row; a larger max_bad_steps would skip it too.")
-        else:
-            sentences.append("With max_bad_steps=1 or more, the run skips such a step and goes on.")
+        if not any(divergence.LOWER_THE_RATE in sentence for sentence in sentences):  # Then every step would be bad.
+            sentences.append(self._how_to_skip())
         return FloatingPointError(" ".join(sentences))
+
+    def _how_to_skip(self) -> str:
+        if self._allowed:
+            return f"It is bad step {self._allowed + 1} in a row; a larger max_bad_steps would skip it too."
+        return "With max_bad_steps=1 or more, the run skips such a step and goes on."
 
     def _what(self, step: Block) -> tuple[str, bool]:
         learner = self._learner

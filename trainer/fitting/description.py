@@ -69,6 +69,12 @@ def _shown(value: Any) -> Any:
     return str(value)
 
 
+def branch(run: Run, parent: Any) -> str:
+    """A branch may change anything, so it gets no warning. But a setting that was left out by mistake must show."""
+    changed = [each["setting"] for each in run.settings.get("changes", []) if each["step"] == run.step]
+    return f"Branching from {parent}." + (f" These differ from its settings: {', '.join(changed)}." if changed else "")
+
+
 def announce(console: Console, settings: Settings, built: Built, learner: Learner, step: int, directory: str) -> None:
     optimizers, mode = learner.optimizers, learner.mode
     total = sum(weight.shape.num_elements() for weight in built.weights)

@@ -20,15 +20,17 @@ class OutOfMemoryError(tf.errors.ResourceExhaustedError, MemoryError):
         return type(self), (self.message,)
 
 
-def explained(parts: Parts, ending: str) -> OutOfMemoryError:
+def explained(parts: Parts, ending: str, in_training: bool) -> OutOfMemoryError:
     """`ending` says where the run stopped, and what was saved."""
     sentences = [f"Out of memory on {parts.setup.built.hardware}.", ending]
+    if not in_training:  # The step's figures would point the wrong way.
+        return OutOfMemoryError(" ".join([*sentences, *_ways_out(parts, None)]))
     try:
         needs = memory.estimate(parts.setup, parts.learner, parts.feed.stream)
     except Exception:  # The estimate may itself find no memory, and must not hide the error that matters.
         needs = None
     if needs is not None:
-        sentences.append(f"A training step takes {needs}.")
+        sentences.append(f"By its shapes, a training step takes {needs}.")
     return OutOfMemoryError(" ".join([*sentences, *_ways_out(parts, needs)]))
 
 
@@ -67,4 +69,4 @@ def _with_smaller_batches(parts: Parts, size: int, factor: int) -> str:
     if settings.overfit_batches:
         return f"Start again in a new run_dir with {smaller}, and overfit_batches={settings.overfit_batches * factor}."
     limit = f", and validation_steps={settings.validation_steps * factor}" if settings.validation_steps else ""
-    return f"The same run goes on with {smaller}{limit}."
+    return f"The same run goes on with {smaller}{limit}, or with still smaller batches and more of them."

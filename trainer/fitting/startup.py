@@ -93,4 +93,6 @@ def open_logs(parts: Parts, reporter: Reporter) -> None:
         results = [name for name in run.names if name not in learner.planner.reported_names]
         name = os.path.basename(os.path.normpath(run.dir))
         reporter.events.describe(name, run.step, run.settings, reporter.tags(results), learner.trace.graph)
+    if run.step and not parts.resumes:
+        reporter.console.say(description.branch(run, parts.settings.start_from))
     description.announce(reporter.console, parts.settings, parts.setup.built, learner, run.step, run.history.run_dir)
