@@ -19,8 +19,8 @@ def partition_graphs(run):
         functions = context.export_run_metadata().function_graphs
     finally:
         context.disable_run_metadata()
-    # TensorFlow may also hand over a graph that an earlier test left in its collector.
-    (block,) = [each for each in functions if any(node.op == "Stage" for node in each.post_optimization_graph.node)]
+    # TensorFlow may first hand over a graph that an earlier test left in its collector.
+    *_, block = [each for each in functions if any(node.op == "Stage" for node in each.post_optimization_graph.node)]
     return block
 
 

@@ -107,15 +107,23 @@ class Partitioned:
 
     def gathered(self) -> tf.Tensor:
         """The whole tensor. With several workers this is a collective, which each of them must call."""
-        parts = [read(part) for part in self.local]
-        if len(parts) == self._strategy.num_replicas_in_sync:
-            flat = tf.concat(parts, 0)
+        if len(self.local) == self._strategy.num_replicas_in_sync:
+            flat = tf.concat([read(part) for part in self.local], 0)
         else:
-            values = self._strategy.experimental_distribute_values_from_function(
-                lambda context: parts[context.replica_id_in_sync_group % len(parts)]
-            )
-            flat = self._strategy.gather(values, axis=0)
+            flat = self._from_all_workers()
         return tf.reshape(flat[: self.shape.num_elements()], self.shape)
+
+    @functools.cached_property
+    def _from_all_workers(self) -> Callable[[], tf.Tensor]:
+        """Called eagerly, `strategy.gather` would trace at each call, and warn of it."""
+
+        def gather() -> tf.Tensor:
+            values = self._strategy.experimental_distribute_values_from_function(
+                lambda context: read(self.local[context.replica_id_in_sync_group % len(self.local)])
+            )
+            return self._strategy.gather(values, axis=0)
+
+        return tf.function(gather, autograph=False).get_concrete_function()
 
 
 class Backup:
