@@ -84,7 +84,7 @@ class CompiledModel(Traits):
             return batches.as_fit_reads(data)
         if not isinstance(data, tf.data.Dataset):
             return data
-        if any(isinstance(spec, tf.NoneTensorSpec) for spec in tf.nest.flatten(data.element_spec)):
+        if not all(hasattr(spec, "dtype") for spec in tf.nest.flatten(data.element_spec)):  # That of None has none.
             data = data.map(lambda *parts: batches.without_nones(parts))
         if self._has_preprocessor:
             # In the pipeline it runs ahead of the step, which then holds no text and can be compiled.

@@ -75,4 +75,4 @@ def _members(name: str, value: Any) -> Iterator[tuple[str, np.ndarray]]:
         for key, member in value.items():
             yield from _members(f"{name}/{key}" if name and not isinstance(value, FullNames) else key, member)
     else:
-        yield name, np.array(value, np.float64)
+        yield name, np.asarray(value).astype(np.float64)
