@@ -60,3 +60,8 @@ def test_validation_that_runs_out_is_not_blamed_on_the_training_step():
     with pytest.raises(MemoryError, match=r"while validating.*batch_size=2") as caught:
         fit(Greedy(np.ones(4), np.ones(4)), batch_size=4, compile="eager")
     assert "training step" not in str(caught.value)
+
+
+def test_memory_that_runs_out_before_the_first_step_gets_the_same_advice():
+    with pytest.raises(MemoryError, match=r"No step was taken.*batch_size=2 and accumulate=2"):
+        fit(Mean(np.ones(4)), batch_size=4, schedule=run_out)

@@ -49,7 +49,7 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> Hi
         try:
             startup.check(parts, start)
         except tf.errors.ResourceExhaustedError as error:
-            raise out_of_memory.explained(parts, "No step was taken.") from error
+            raise out_of_memory.explained(parts, "No step was taken.", in_training=True) from error
         del start  # Its checkpoint holds a copy of every variable.
 
         reporter = Reporter(settings.progress and team.is_chief, settings.validate_on)
