@@ -14,6 +14,8 @@ CORE ?= $(INTERNALS) $(addprefix tests/,checkpoints/test_format.py data/test_aug
 KERAS_2.19 := keras==3.15.*
 KERAS_2.20 := keras>=3.15,<4
 export TF_CPP_MIN_LOG_LEVEL ?= 2
+# Modules are compiled as they are first imported. With this set, every process would compile TensorFlow again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: demo lint test test-quick test-long test-2.19 test-2.20 test-hub test-pytorch test-network test-slurm \
 	test-hardware test-gpu bench bench-peers bench-network bench-gpu
