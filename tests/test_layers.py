@@ -54,7 +54,7 @@ def sources(*packages):
     return [path for package in packages for path in (ROOT / package).rglob("*.py")]
 
 
-def test_a_package_imports_only_from_those_below_it():
+def test_a_package_imports_only_from_those_listed_before_it():
     for path in sources("trainer"):
         own = path.relative_to(ROOT / "trainer").parts[0].removesuffix(".py")
         for name in imports(path):

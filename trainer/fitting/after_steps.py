@@ -26,6 +26,8 @@ class AfterSteps:
     def __init__(self, parts: Parts, hooks: Hooks, saver: Saver, reporter: Reporter, signals: Signals) -> None:
         self._parts, self._run, self._progress = parts, parts.run, parts.progress
         self._hooks, self._saver, self._reporter, self._signals = hooks, saver, reporter, signals
+        self.is_validating = False
+        """It stays true after an error in a validation pass."""
 
     def catch_up(self) -> None:
         """All that is due at the present step, but for a checkpoint."""
@@ -38,7 +40,7 @@ class AfterSteps:
                 self._hooks.call("on_step", self._hooks.due_after_step())
         row_is_due = progress.validate_every.ends_at(run.step, run.epoch, progress.epoch_ended) or progress.is_last_step
         if row_is_due or progress.epoch_ended:
-            with self._keeping_what_was_scored():
+            with self._keeping_what_was_scored() if run.callbacks else contextlib.nullcontext():
                 if row_is_due:
                     self._end_row()
                 if progress.epoch_ended:
@@ -96,8 +98,10 @@ class AfterSteps:
         for split, evaluator in parts.evaluators.items():
             self._saver.doing = f"while validating on data({split!r})"
             compiled = evaluator.blocks.compiling_seconds
+            self.is_validating = True
             with parts.feed.stream.hold():
                 results = evaluator.run(self._listen, each_batch)
+            self.is_validating = False
             parts.stopwatch.add("compiling", evaluator.blocks.compiling_seconds - compiled)
             for group in parts.learner.optimizers.groups:
                 if not math.isfinite(results.get(group.loss, 0)):

@@ -48,7 +48,7 @@ class Loop:
             outcome = self._saver.rescue(not self._stepper.is_torn, is_on_all_hosts)
             ending = f"The run ended after step {self._run.step}, {self._saver.doing}. {outcome}"
             if isinstance(error, tf.errors.ResourceExhaustedError):
-                raise out_of_memory.explained(self._parts, ending, "validating" not in self._saver.doing) from error
+                raise out_of_memory.explained(self._parts, ending, not self._after_steps.is_validating) from error
             if not isinstance(error, Interrupted):
                 error.add_note(ending)
                 raise

@@ -41,7 +41,7 @@ class Parts:
     resumes: bool
     """Whether the run goes on from a checkpoint of its own."""
     trainable: dict[str, list[int]] | None = None
-    """The flags, if a hook has changed them."""
+    """The layers' and weights' `trainable` flags, if a hook has changed them."""
     final: dict[str, Any] = attrs.Factory(dict)
     """For a run that was found finished, what its `on_end` changed when it did finish."""
     scored: dict[str, Any] = attrs.Factory(dict)

@@ -98,8 +98,8 @@ class Saver:
             for name in parts.final.keys() & named.keys():
                 named[name].assign(parts.final[name])
         is_stored = final.keys() == parts.final.keys() and all(holds(named[n], parts.final[n]) for n in final)
-        is_news = bool(final) and not is_stored and not self.first_bad_weight()
-        if self._checkpoints and self._team.gather(is_news, "the final model")[0]:
+        needs_saving = bool(final) and not is_stored and not self.first_bad_weight()
+        if self._checkpoints and self._team.gather(needs_saving, "the final model")[0]:
             with contextlib.suppress(*[OSError] if self._run.already_finished else []):  # It may be read-only.
                 if self._writes:
                     self._write(attrs.evolve(parts.state(snapshot), final=final))

@@ -1,4 +1,4 @@
-"""A block is one call of the loop over a page. This chooses how each form of page is compiled, and keeps the traces."""
+"""Runs the compiled loop over a page. It chooses how each form of page is compiled, and keeps the traces."""
 
 import time
 from collections.abc import Callable, Hashable, Sequence

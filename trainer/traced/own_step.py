@@ -2,14 +2,13 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import Any
 
 import attrs
 import keras
 import tensorflow as tf
 
 from trainer.backend import compile_internals, optimizer_internals
-from trainer.backend.variables import read, sum_dtype
+from trainer.backend.variables import Backup, sum_dtype
 from trainer.model.built import Built
 from trainer.traced import embeddings, shortcuts
 from trainer.traced.columns import NO_NORM, Columns, Plan, Records
@@ -50,14 +49,11 @@ class OwnStep:
     def _at_rates(self, rates: tf.Tensor) -> Iterator[None]:
         """Between steps each optimizer has the rate that the user gave it."""
         with contextlib.ExitStack() as stack:
-            before: list[tuple[Any, tf.Tensor]] = []
             for index, optimizer in enumerate(self.optimizers):
                 own = optimizer_internals.own_rate(optimizer)
                 if isinstance(own, keras.Variable):
-                    before.append((own, read(own)))
+                    stack.enter_context(Backup([own]))
                     own.assign(tf.cast(rates[index], own.dtype))
                 else:
                     stack.enter_context(compile_internals.rate_scaled(optimizer, rates[index]))
             yield
-            for variable, value in before:
-                variable.assign(value)

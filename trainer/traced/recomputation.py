@@ -15,7 +15,7 @@ import keras
 import tensorflow as tf
 
 from trainer.backend import graphs, internals, patching, random_internals, tape_internals
-from trainer.backend.variables import raw, unique
+from trainer.backend.variables import Backup, raw, unique
 from trainer.model import inventory
 
 _Layer = TypeVar("_Layer", bound=keras.Layer)
@@ -163,7 +163,7 @@ class _Call:
     @contextlib.contextmanager
     def _rewound(self, copies: dict[int, tf.Tensor]) -> Iterator[None]:
         changed = [snapshot for snapshot in self._snapshots.values() if snapshot.may_have_changed()]
-        present, held = [tf.convert_to_tensor(snapshot.variable) for snapshot in changed], self._held_tensors()
+        present, held = Backup(snapshot.variable for snapshot in changed), self._held_tensors()
         for snapshot in changed:
             snapshot.variable.assign(snapshot.value)
         self._hold({key: copies.get(id(tensor), tensor) for key, tensor in self._held.items()})
@@ -171,8 +171,7 @@ class _Call:
             yield
         finally:
             self._hold(held)
-            for snapshot, value in zip(changed, present, strict=True):
-                snapshot.variable.assign(value)
+            present.restore()
 
     def _hold(self, tensors: dict[tuple[int, str], tf.Tensor]) -> None:
         for (index, name), tensor in tensors.items():
