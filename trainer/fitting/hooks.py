@@ -38,7 +38,8 @@ class Hooks:
         callbacks = self._callbacks if callbacks is None else callbacks
         if not callbacks:
             return
-        with self._parts.stopwatch.measuring("hooks"), self._around(hook):
+        is_idle = hook != "on_start" and not any(_overrides(callback, hook) for callback in callbacks)
+        with self._parts.stopwatch.measuring("hooks"), contextlib.nullcontext() if is_idle else self._around(hook):
             self._call_each(hook, callbacks, self._run.step)
         self._agree()
 

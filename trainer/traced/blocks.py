@@ -58,10 +58,11 @@ class Blocks:
     def run(self, page: Page, plan: np.ndarray | None = None) -> list[np.ndarray]:
         """Each output of the page's batches, joined on the first axis. It stops after a batch that says so."""
         arguments, function = self._arguments(page, plan), self.function(page, plan)
-        began = time.monotonic()
+        programs, began = self._programs(page), time.monotonic()
+        is_new = not programs <= self._seen
         with self._hardware.scope():
-            done, outputs = function(*arguments)
-        if not (programs := self._programs(page)) <= self._seen:
+            done, outputs = function(*arguments) if is_new or self.mode == "eager" else _call(function, *arguments)
+        if is_new:
             self._seen |= programs
             self.compiling_seconds += time.monotonic() - began
         return [
@@ -167,6 +168,11 @@ class Blocks:
         specs = tf.nest.flatten((batch, line))
         tf.function(trial, jit_compile=True, autograph=False).experimental_get_compiler_ir(*specs)("hlo_serialized")
         return lambda share, line: compiled(share.batch, line)
+
+
+def _call(function: Any, tensors: list[tf.Tensor], *others: tf.Tensor) -> Result:
+    """Without TensorFlow's check of the arguments, which takes as long as a small step. The first call has had it."""
+    return function.inference_fn.call_preflattened([*tensors, *others, *function.captured_inputs])
 
 
 def _any_length(tensor: tf.Tensor) -> tf.TensorSpec:
