@@ -30,16 +30,11 @@ def describe(prefix: str) -> dict[str, Any]:
     return {name + _INDEX: digest(files.read(prefix + _INDEX)), name + _DATA: files.size(prefix + _DATA)}
 
 
-def types(tensors: dict[str, tf.Tensor]) -> dict[str, str]:
-    return {name: tensor.dtype.name for name, tensor in tensors.items()}
-
-
 def write(prefix: str, tensors: dict[str, tf.Tensor]) -> dict[str, Any]:
-    """Returns the files' description, once they are on the disk."""
+    """Returns a record of the files and of the tensors' types, once they are on the disk."""
     if not tensors:
-        return {}
-    folder = os.path.dirname(prefix)
-    files.make_folder(folder)
+        return {"files": {}, "tensors": {}}
+    files.make_folder(os.path.dirname(prefix))
     with files.on_this_host():
         tf.raw_ops.SaveV2(
             prefix=os.fsencode(prefix),
@@ -49,16 +44,17 @@ def write(prefix: str, tensors: dict[str, tf.Tensor]) -> dict[str, Any]:
         )
     files.sync(prefix + _DATA)
     files.sync(prefix + _INDEX)
-    return describe(prefix)
+    return {"files": describe(prefix), "tensors": {name: tensor.dtype.name for name, tensor in tensors.items()}}
 
 
-def read(prefix: str, description: dict[str, Any], types: dict[str, str]) -> dict[str, tf.Tensor]:
+def read(prefix: str, record: dict[str, Any]) -> dict[str, tf.Tensor]:
+    types = record["tensors"]
     if not types:
         return {}
-    if describe(prefix) != description:
+    if describe(prefix) != record["files"]:
         raise Damaged(f"the files {os.path.basename(prefix)}.* have changed")
     try:
-        with _without_patterns(prefix) as plain_prefix, files.on_this_host():
+        with _without_globs(prefix) as plain_prefix, files.on_this_host():
             tensors = tf.raw_ops.RestoreV2(
                 prefix=os.fsencode(plain_prefix),
                 tensor_names=list(types),
@@ -73,7 +69,7 @@ def read(prefix: str, description: dict[str, Any], types: dict[str, str]) -> dic
 
 
 @contextlib.contextmanager
-def _without_patterns(prefix: str) -> Iterator[str]:
+def _without_globs(prefix: str) -> Iterator[str]:
     """Another name for the bundle, if need be. RestoreV2 takes its prefix once as a glob and once as it is."""
     if not re.search(r"[*?\[\\]", prefix.replace(os.sep, "/")):
         yield prefix

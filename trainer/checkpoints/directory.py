@@ -11,6 +11,7 @@ from typing import Any, Self
 
 from trainer.backend import files
 from trainer.backend.lock import locked
+from trainer.checkpoints.format import HISTORY_FILE
 from trainer.checkpoints.outputs import SETTINGS, Outputs, is_description, name_within
 from trainer.masking import masked
 from trainer.messages import warn
@@ -85,7 +86,7 @@ class RunDirectory:
         self._is_chief = is_chief
         self._lock = contextlib.ExitStack()
         self._identity: tuple[int, int] | None = None
-        self._has_begun = False  # It stays so where the run is already finished.
+        self._has_begun = False  # Stays False for a run that is already finished.
 
     def __enter__(self) -> Self:
         if self._is_chief:
@@ -99,7 +100,7 @@ class RunDirectory:
         self._lock.close()
 
     def begin(self, seed: int, resumed: bool, saves: bool) -> None:
-        """The first writes, for when nothing can refuse the run any more."""
+        """The first writes. Call it once every check has passed."""
         if not self._is_chief:
             return
         self.check_still_ours()
@@ -145,12 +146,13 @@ class RunDirectory:
                 write(scratch)
             return
         own = self._outputs.find(inside)
+        is_internal = is_description(inside) or inside == HISTORY_FILE  # Found under any name, so it needs no warning.
         if not self._has_begun and not self._is_writable():
-            if own is None and not _is_read_by_us(inside):
+            if own is None and not is_internal:
                 warn(f"{self._given_path} is read-only, so {name} is not written. Give a path outside it.")
             return
         place = self._outputs.place_for(inside)
-        if place not in (inside, own) and not _is_read_by_us(inside):
+        if place not in (inside, own) and not is_internal:
             taken, free = (os.path.join(self._given_path, each) for each in (inside, place))
             warn(f"{taken} was not written by this run, so it stays as it is. The run writes {free} instead.")
         with files.replacing(self._joined(place)) as scratch:
@@ -185,8 +187,3 @@ class RunDirectory:
             return False
         files.remove(probe)
         return True
-
-
-def _is_read_by_us(name: str) -> bool:
-    """The package finds these under any name, so the user need not be told."""
-    return is_description(name) or name in ("history.json", "mlflow.json")

@@ -29,7 +29,7 @@ class Frozen:
 
 @attrs.define(eq=False)
 class Snapshot:
-    """A state that later changes leave alone. In `tree`, marks stand for the members of the other three."""
+    """A copy of the state. `tree` is JSON, with a placeholder for each member of the other three."""
 
     tree: Any = None
     tensors: dict[str, Any] = attrs.Factory(dict)
@@ -60,8 +60,8 @@ def _encode(value: Any, path: str, snapshot: Snapshot) -> Any:
         return key
 
     if isinstance(value, Frozen):
-        place = snapshot.frozen if _is_large(value.tensor) else snapshot.tensors
-        return {"__tensor__": keep(place, value.tensor)}
+        is_small = value.tensor.shape.num_elements() * value.tensor.dtype.size < _SMALL_BYTES
+        return {"__tensor__": keep(snapshot.tensors if is_small else snapshot.frozen, value.tensor)}
     if isinstance(value, tf.Tensor):
         return {"__tensor__": keep(snapshot.tensors, value)}
     if isinstance(value, Growing):
@@ -84,10 +84,6 @@ def _encode(value: Any, path: str, snapshot: Snapshot) -> Any:
         f"A checkpoint cannot hold the {type(value).__name__} at {path.lstrip('/')}. "
         "get_state() may return JSON values (so dict keys are strings) and NumPy arrays of numbers or text."
     )
-
-
-def _is_large(tensor: tf.Tensor) -> bool:
-    return tensor.shape.num_elements() * tensor.dtype.size >= _SMALL_BYTES
 
 
 def _free_key(path: str, snapshot: Snapshot) -> str:

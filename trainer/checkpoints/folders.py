@@ -1,4 +1,4 @@
-"""The folders in checkpoints/: their names, and how one comes or goes at a stroke, though none is ever renamed.
+"""The folders in checkpoints/: their names, and how one is added or removed atomically without a rename.
 
 While a folder is being written or removed, a marker file stands beside it, and it does not count.
 """
@@ -40,16 +40,13 @@ class Folders:
             names = [name for name in names if self._has_manifest(name)]
         return sorted(names, key=_order)
 
-    def _new_name(self, step: int) -> str:
-        """A second save at one step gets a name of its own, so that the first is safe until it is whole."""
-        repeats = [_order(name)[1] for name in self.names() if step_of(name) == step]
-        if repeats:
-            return f"step-{step:09d}-{max(repeats) + 1}"
-        return f"step-{step:09d}"
-
     def begin(self, step: int) -> str:
-        """The name of a new folder, which does not count until `finishing` has ended."""
-        name = self._new_name(step)
+        """The name of a new folder, which does not count until `finishing` has ended.
+
+        A second save at one step gets a name of its own, so that the first is safe until it is whole.
+        """
+        repeats = [_order(name)[1] for name in self.names() if step_of(name) == step]
+        name = f"step-{step:09d}-{max(repeats) + 1}" if repeats else f"step-{step:09d}"
         self._mark(name)
         return name
 

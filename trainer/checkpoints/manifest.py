@@ -16,20 +16,17 @@ FILE = "checkpoint.json"
 
 def write_part(folder: str, rank: int, snapshot: Snapshot) -> dict[str, Any]:
     """Writes one host's own tensors, and returns its entry for the manifest."""
-    tensor_files = bundles.write(_part_prefix(folder, rank), snapshot.tensors)
-    return {"files": tensor_files, "tensors": bundles.types(snapshot.tensors), "state": snapshot.tree}
+    return bundles.write(_part_prefix(folder, rank), snapshot.tensors) | {"state": snapshot.tree}
 
 
 def write(folder: str, snapshot: Snapshot, shared: Shared, parts: list[dict[str, Any]]) -> None:
     """`parts` are the entries of the hosts' own parts, which are already on the disk."""
     frozen = shared.write_frozen(snapshot.frozen)
     lists = shared.write_lists(snapshot.lists)
-    tensor_files = bundles.write(os.path.join(folder, "tensors"), snapshot.tensors)
     body = {
         "format": FORMAT,
         "shared": files_used(frozen, lists),
-        "files": tensor_files,
-        "tensors": bundles.types(snapshot.tensors),
+        **bundles.write(os.path.join(folder, "tensors"), snapshot.tensors),
         "frozen": frozen,
         "lists": lists,
         "hosts": parts,
@@ -40,21 +37,19 @@ def write(folder: str, snapshot: Snapshot, shared: Shared, parts: list[dict[str,
 
 def read(folder: str, shared: Shared, tensors: bool) -> Any:
     """The state, with the hosts' own parts under "hosts" if it has any."""
+
+    def snapshot_of(prefix: str, entry: dict[str, Any]) -> Snapshot:
+        return Snapshot(entry["state"], bundles.read(prefix, entry) if tensors else {})
+
     try:
         body = _read_body(folder)
-        snapshot = Snapshot(body["state"], lists=shared.read_lists(body["lists"]))
-        if tensors:
-            snapshot.tensors = bundles.read(os.path.join(folder, "tensors"), body["files"], body["tensors"])
-            snapshot.frozen = shared.read_frozen(body["frozen"])
-        parts = [_read_part(folder, rank, entry, tensors) for rank, entry in enumerate(body["hosts"])]
+        snapshot = snapshot_of(os.path.join(folder, "tensors"), body)
+        snapshot.lists = shared.read_lists(body["lists"])
+        snapshot.frozen = shared.read_frozen(body["frozen"]) if tensors else {}
+        parts = [decode(snapshot_of(_part_prefix(folder, rank), entry)) for rank, entry in enumerate(body["hosts"])]
     except FileNotFoundError as error:
         raise Damaged(str(error)) from error
     return decode(snapshot) | {"hosts": parts} if parts else decode(snapshot)
-
-
-def _read_part(folder: str, rank: int, entry: dict[str, Any], tensors: bool) -> Any:
-    stored = bundles.read(_part_prefix(folder, rank), entry["files"], entry["tensors"]) if tensors else {}
-    return decode(Snapshot(entry["state"], stored))
 
 
 def _part_prefix(folder: str, rank: int) -> str:

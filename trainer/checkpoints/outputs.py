@@ -4,7 +4,6 @@ Where a name is taken by a file of the user's, the run's file gets a prefix: `tr
 """
 
 import fnmatch
-import hashlib
 import itertools
 import json
 import os
@@ -14,6 +13,7 @@ from typing import Any
 import attrs
 
 from trainer.backend import files
+from trainer.checkpoints import bundles
 
 FILE, SETTINGS, CONFIG = "run.json", "settings.json", "config.yaml"
 _PREFIX, _MOST_PREFIXES = "trainer-", 20
@@ -116,16 +116,18 @@ def name_within(directory: str, name: str) -> str | None:
 
 
 def is_description(name: str) -> bool:
+    """Whether it is the settings or the config, under any prefix."""
     return name.replace(_PREFIX, "") in (SETTINGS, CONFIG)
 
 
 def _choices(name: str) -> list[str]:
+    """The names that a file of the run may have, in order of preference."""
     folder, last = os.path.split(name)
     return [os.path.join(folder, _PREFIX * count + last) for count in range(_MOST_PREFIXES)]
 
 
 def _digest(path: str) -> str:
-    return hashlib.sha256(files.read(path)).hexdigest()[:16]
+    return bundles.digest(files.read(path))[:16]
 
 
 def _is_a_record(record: Any) -> bool:

@@ -35,14 +35,14 @@ class Shared:
         missing = {names[key]: tensor for key, tensor in tensors.items()}
         records = {}
         for bundle, record in self._bundles.items():
-            held = {name: missing[name] for name in record["tensors"] if name in missing}
+            held = {name: dtype for name, dtype in record["tensors"].items() if name in missing}
             if held and self._is_intact(bundle, record["files"]):
-                records[bundle] = {"files": record["files"], "tensors": bundles.types(held)}
+                records[bundle] = {"files": record["files"], "tensors": held}
                 missing = {name: tensor for name, tensor in missing.items() if name not in held}
         if missing:
             missing = dict(sorted(missing.items()))
             bundle = "frozen-" + _short_digest(" ".join(missing).encode())
-            records[bundle] = {"files": bundles.write(self._path(bundle), missing), "tensors": bundles.types(missing)}
+            records[bundle] = bundles.write(self._path(bundle), missing)
             files.sync(self._folder)
         for record in records.values():
             record["keys"] = {key: name for key, name in names.items() if name in record["tensors"]}
@@ -52,7 +52,7 @@ class Shared:
     def read_frozen(self, records: dict[str, Any]) -> dict[str, tf.Tensor]:
         tensors: dict[str, tf.Tensor] = {}
         for bundle, record in records.items():
-            held = bundles.read(self._path(bundle), record["files"], record["tensors"])
+            held = bundles.read(self._path(bundle), record)
             tensors |= {key: held[name] for key, name in record["keys"].items()}
         self._bundles = records
         return tensors

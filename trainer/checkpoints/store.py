@@ -3,16 +3,16 @@
 import math
 import os
 import shutil
-from collections.abc import Iterable
+import threading
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from trainer.backend import files
 from trainer.backend.workers import Team
-from trainer.checkpoints import directory as run_directory
 from trainer.checkpoints import encoding, manifest
-from trainer.checkpoints.background import Background
 from trainer.checkpoints.bundles import Damaged
+from trainer.checkpoints.directory import check_identity, mark_saved
 from trainer.checkpoints.folders import Folders, step_of
 from trainer.checkpoints.shared import Shared
 from trainer.messages import warn
@@ -28,7 +28,9 @@ class Checkpoints:
         self._keep = keep
         self._folders = Folders(self._root)
         self._shared = Shared(self._root)
-        self._background = Background("save checkpoint")
+        self._write_error: BaseException | None = None
+        self._write_done = threading.Event()  # Unlike Thread.join, waiting for this can be taken up again after Ctrl-C.
+        self._write_done.set()
         self._damaged: list[str] = []
         self._unwritten: set[int] = set()  # The steps whose saves have begun and not ended well.
         self._needs: dict[str, list[str]] = {}  # The shared files of each folder, so that its manifest is read once.
@@ -79,7 +81,7 @@ class Checkpoints:
     def save(self, step: int, state: dict[str, Any], kept: Iterable[int] = ()) -> None:
         """Takes a snapshot and begins to write it. Pruning spares the steps in `kept`, and does not count them."""
         snapshot, spared = self._snapshot(step, state, kept)
-        self._background.start(lambda: self._write(self._begin(step), snapshot, spared, []))
+        self._in_background(lambda: self._write(self._begin(step), snapshot, spared, []))
 
     def save_together(
         self, team: Team, step: int, state: dict[str, Any], own: dict[str, Any], kept: Iterable[int] = ()
@@ -94,15 +96,33 @@ class Checkpoints:
             part = manifest.write_part(folder, team.rank, encoding.encode(own))
         parts = team.gather(part, "the end of a save")
         if name:
-            self._background.start(lambda: self._write(name, snapshot, spared, parts))
+            self._in_background(lambda: self._write(name, snapshot, spared, parts))
 
     def poll(self) -> None:
-        """Raises if a write has failed. It never waits."""
-        self._background.poll()
+        """Raises the failure of a write, once. It never waits."""
+        if (error := self._write_error) is not None:
+            self._write_error = None
+            raise error
 
     def wait(self) -> None:
         """Returns once the last save is whole, or raises its failure."""
-        self._background.wait()
+        self._write_done.wait()
+        self.poll()
+
+    def _in_background(self, write: Callable[[], None]) -> None:
+        """The thread is no daemon, so Python does not exit in the middle of a write."""
+        pending, done = [write], threading.Event()
+
+        def run() -> None:
+            try:
+                pending.pop()()  # Taken out, so that its snapshot is freed before `wait` returns.
+            except BaseException as error:
+                self._write_error = error
+            finally:
+                done.set()
+
+        threading.Thread(target=run, name="save checkpoint", daemon=False).start()
+        self._write_done = done
 
     def _candidates(self, step: int | None) -> list[str]:
         names = self._folders.names()
@@ -129,7 +149,7 @@ class Checkpoints:
         return snapshot, spared
 
     def _begin(self, step: int) -> str:
-        self._check_directory()
+        check_identity(self._directory, self._identity)
         with files.writing(self._root, _INTACT):
             self._folders.clear_debris()
             while self._damaged:
@@ -142,16 +162,13 @@ class Checkpoints:
     def _write(self, name: str, snapshot: encoding.Snapshot, spared: set[int], parts: list[dict[str, Any]]) -> None:
         with files.writing(self._root, _INTACT), self._folders.finishing(name) as folder:
             manifest.write(folder, snapshot, self._shared, parts)
-            self._check_directory()
+            check_identity(self._directory, self._identity)
         self.newest = folder
         self._unwritten.discard(step_of(name))
         with files.writing(self._root, f"{name} is whole, but older checkpoints could not be removed. "):
-            run_directory.mark_saved(self._directory)
+            mark_saved(self._directory)
             self._prune(name, spared)
             self._prune_shared()
-
-    def _check_directory(self) -> None:
-        run_directory.check_identity(self._directory, self._identity)
 
     def _prune(self, newest: str, spared: set[int]) -> None:
         names = [name for name in self._folders.names() if step_of(name) <= step_of(newest)]
@@ -163,13 +180,13 @@ class Checkpoints:
                 self._folders.remove(name)
 
     def _prune_shared(self) -> None:
-        """Every folder here has a say, also a damaged checkpoint and one that the user has copied or renamed."""
+        """Keeps what any folder here needs, also a damaged checkpoint and one that the user has copied or renamed."""
         stored = self._shared.stored()
         if not stored:
             return
-        needs = {}
-        for name in files.entries(self._root):
-            needs[name] = self._needs.get(name) or manifest.shared_files(self._folders.path(name))
-        self._needs = needs
-        for file in set(stored).difference(*needs.values()):
+        self._needs = {
+            name: self._needs.get(name) or manifest.shared_files(self._folders.path(name))
+            for name in files.entries(self._root)
+        }
+        for file in set(stored).difference(*self._needs.values()):
             self._shared.remove(file)
