@@ -24,27 +24,27 @@ _ROUNDING_IN_16_BITS = 1e-2
 class Findings(NamedTuple):
     mixed: list[str]
     """The names of the values in which examples affect each other."""
-    excuses: list[str]
-    """What must depend on the split."""
+    expected_causes: list[str]
+    """Why the result rightly depends on the number of replicas."""
 
 
 def examine(setup: Setup) -> Findings:
-    """It freezes the module's BatchNormalization, so give it one that is of no more use."""
+    """It freezes the module's BatchNormalization, so give it a throwaway module."""
     stream = setup.stream("train", training=True)
     batch = stream.peek()
-    excuses = []
+    expected_causes = []
     normalizers = [layer for layer in setup.built.layers if isinstance(layer, keras.layers.BatchNormalization)]
     if any(layer.trainable and not layer.synchronized for layer in normalizers):
-        excuses.append("BatchNormalization without synchronized=True sees only its own replica's rows")
+        expected_causes.append("BatchNormalization without synchronized=True sees only its own replica's rows")
     for layer in normalizers:
         internals.set_own_trainable(layer, False)
 
     first, second = _totals(setup, batch, batch)
     if not all(np.array_equal(first[name], second[name], equal_nan=True) for name in first):
-        excuses.append("each replica draws its own random numbers, as for dropout")
-    if loss.compares_examples(setup.trace(stream, training=True), setup.losses):  # It means to, on any replicas.
-        return Findings([], excuses)
-    return Findings(_mixed(setup, batch), excuses)
+        expected_causes.append("each replica draws its own random numbers, as for dropout")
+    if loss.compares_examples(setup.trace(stream, training=True), setup.losses):  # On purpose, by all-gather.
+        return Findings([], expected_causes)
+    return Findings(_mixed(setup, batch), expected_causes)
 
 
 def _mixed(setup: Setup, batch: Any) -> list[str]:

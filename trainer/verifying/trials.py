@@ -1,5 +1,6 @@
-"""Short runs with the user's settings, each on a new module, and what they leave to compare."""
+"""Short runs with the user's settings, each on a new module, and where two of them differ."""
 
+import collections
 import contextlib
 import copy
 import os
@@ -31,6 +32,31 @@ class Outcome:
     """By step and name, in the order in which they were logged."""
     first_step: int = 0
     steps: int = 0
+
+    def starts_like(self, other: "Outcome") -> bool:
+        return list(map(_bits, self.first_weights)) == list(map(_bits, other.first_weights))
+
+    def difference(self, other: "Outcome", tolerance: float = 0) -> str | None:
+        """The first one, among the values that both have. `tolerance` is relative to the largest value of a name."""
+        largest: dict[str, float] = collections.defaultdict(float)
+        for (_, name), value in self.values.items():
+            largest[name] = max(largest[name], abs(value))
+        for (step, name), ours in self.values.items():
+            theirs = other.values.get((step, name), ours)
+            if not np.isclose(theirs, ours, rtol=0, atol=tolerance * max(largest[name], 0.01), equal_nan=True):
+                return f"{name} at step {step} is {ours:.8g} in one and {theirs:.8g} in the other"
+        if self.steps != other.steps:
+            return f"one ends after step {self.steps} and the other after step {other.steps}"
+        if tolerance:  # Weights are left out: Adam makes a whole step out of rounding in a gradient that should be 0.
+            return None
+        for path, weight, other_weight in zip(self.paths, self.weights, other.weights, strict=False):
+            if _bits(weight) != _bits(other_weight):
+                return f"they end with different values of {path}"
+        return None
+
+
+def _bits(weight: np.ndarray) -> bytes:
+    return np.asarray(weight).tobytes()
 
 
 class _Stopped(Exception):

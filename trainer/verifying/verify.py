@@ -17,7 +17,7 @@ from trainer.module import Module
 from trainer.report import Report
 from trainer.settings import Settings
 from trainer.setup import Setup
-from trainer.verifying import differences, mixing
+from trainer.verifying import mixing
 from trainer.verifying.trials import Outcome, Trials, hardware_of
 
 _ONE_CPU: dict[str, Any] = {"accelerator": "cpu", "devices": 1, "strategy": None}
@@ -32,7 +32,7 @@ def verify(settings: Settings, make_module: Callable[[], Module]) -> Report:
         )
     if hardware_of(settings).workers > 1:
         raise ValueError("verify makes its runs in one process. Call it without the launcher or TF_CONFIG.")
-    callbacks, notes = _those_that_can_be_copied(settings)
+    callbacks, notes = _copyable_callbacks(settings)
     with tempfile.TemporaryDirectory() as folder, seeds.left_as_found():
         trials = Trials(settings.changed(callbacks=callbacks), make_module, folder)
         name = type(trials.new_module()).__name__
@@ -42,8 +42,8 @@ def verify(settings: Settings, make_module: Callable[[], Module]) -> Report:
     return Report(name, problems, notes + comparisons.notes, f"no problems found in runs {comparisons.summary}.")
 
 
-def _those_that_can_be_copied(settings: Settings) -> tuple[list[Callback], list[str]]:
-    """And a note on each of the others."""
+def _copyable_callbacks(settings: Settings) -> tuple[list[Callback], list[str]]:
+    """Also returns a note on each of the others."""
     callbacks, notes = [], []
     for callback in settings.callbacks:
         try:
@@ -53,6 +53,10 @@ def _those_that_can_be_copied(settings: Settings) -> tuple[list[Callback], list[
         else:
             callbacks.append(callback)
     return callbacks, notes
+
+
+def _rounding(precision: str) -> float:
+    return _ROUNDING_IN_16_BITS if "16" in precision else _ROUNDING
 
 
 class _Comparisons:
@@ -92,7 +96,7 @@ class _Comparisons:
         difference = self._difference(self._usual, again)
         if not difference:
             return True
-        if not differences.start_alike(self._usual, again):
+        if not self._usual.starts_like(again):
             cause = "They start from different weights, so build() or __init__ has unseeded randomness"
         elif self._first_batch() != self._first_batch():
             cause = "Their first batches differ, so the data is unseeded"
@@ -148,11 +152,10 @@ class _Comparisons:
             if any(getattr(layer, "stateful", False) for layer in setup.built.layers):
                 self.notes.append("A stateful RNN needs each batch whole, so no run was split.")
                 return
-            rounding = _ROUNDING if "16" not in setup.built.policy.name else _ROUNDING_IN_16_BITS
             findings = mixing.examine(setup)
         halves = self._trials.run("halves", **_ONE_CPU | {"devices": 2})
         self._done.append("split in two")
-        if findings.mixed and differences.first(whole, halves, _LAST_BITS):
+        if findings.mixed and whole.difference(halves, _LAST_BITS):
             self.problems.append(
                 f"loss() mixes the examples of a batch in {', '.join(map(repr, findings.mixed))}, so the result "
                 "changes when a batch is split over devices or by accumulate. Look for a mean, a softmax or a product "
@@ -160,11 +163,12 @@ class _Comparisons:
                 "contrastive loss, compare with the replica context's all_gather of the rows; see docs/recipes.md."
             )
             return
-        difference = differences.first(whole, halves, rounding)
+        difference = whole.difference(halves, _rounding(setup.built.policy.name))
         if not difference or not repeats:
             return
-        if findings.excuses:
-            self.notes.append(f"The result depends on the number of replicas, as {', and '.join(findings.excuses)}.")
+        if findings.expected_causes:
+            causes = ", and ".join(findings.expected_causes)
+            self.notes.append(f"The result depends on the number of replicas, as {causes}.")
         else:
             self.problems.append(
                 f"A run with each batch split in two differs from one with whole batches: {difference}. Likely loss() "
@@ -173,12 +177,9 @@ class _Comparisons:
 
     def _difference(self, expected: Outcome, found: Outcome) -> str | None:
         """Only a CPU adds up in the same order each time."""
-        if self._hardware.kind == "cpu":
-            return differences.first(expected, found)
         past = built.past_of(expected.module)
-        return differences.first(
-            expected, found, _ROUNDING_IN_16_BITS if past and "16" in past.precision else _ROUNDING
-        )
+        assert past is not None
+        return expected.difference(found, 0 if self._hardware.kind == "cpu" else _rounding(past.precision))
 
     def _first_batch(self) -> int:
         with self._setup(self._trials.new_module()) as setup:
