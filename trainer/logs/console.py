@@ -25,11 +25,11 @@ class Console:
         self._bar: Any = None
         self._total: int | None = None
         self._first_step = 0
-        self._began = self._spoke = clock()
+        self._began = self._last_line_at = clock()
 
     def tell(self, line: str) -> None:
         """Prints even with progress off."""
-        self._spoke = self._clock()
+        self._last_line_at = self._clock()
         if sys.stdout is None:
             return
         with _ignoring_broken_output(sys.stdout):
@@ -42,7 +42,7 @@ class Console:
 
     def start(self, step: int, total: int | None) -> None:
         self._first_step, self._total = step, total
-        self._began = self._spoke = self._clock()
+        self._began = self._last_line_at = self._clock()
         if self._enabled:
             self._bar = _open_bar("", "step", step, total)
 
@@ -52,7 +52,7 @@ class Console:
                 self._bar.set_description_str(f"epoch {epoch + 1}", refresh=False)
                 self._bar.set_postfix_str(_encodable(_listed(values)), refresh=False)
                 self._bar.update(step - self._bar.n)
-        elif self._is_too_quiet():
+        elif self._is_line_due():
             self.row(step, epoch + 1, values)
 
     def row(self, step: int, epoch: int, values: dict[str, float]) -> None:
@@ -80,7 +80,7 @@ class Console:
             if bar is not None:
                 with _ignoring_broken_output(sys.stdout):
                     bar.update(done - bar.n)
-            elif not is_shown or self._is_too_quiet():
+            elif not is_shown or self._is_line_due():
                 self.say(f"{title}  batch {_out_of(done, total_batches)}  [{tqdm.format_interval(elapsed)}]")
             is_shown = True
 
@@ -97,8 +97,8 @@ class Console:
                 with _ignoring_broken_output(stream):
                     stream.flush()
 
-    def _is_too_quiet(self) -> bool:
-        return self._clock() - self._spoke > _QUIET_SECONDS
+    def _is_line_due(self) -> bool:
+        return self._clock() - self._last_line_at > _QUIET_SECONDS
 
 
 def _encodable(text: str) -> str:
@@ -112,20 +112,15 @@ def _ignoring_broken_output(stream: Any) -> Iterator[None]:
         yield
     except ValueError:
         pass  # It is closed.
-    except OSError:
-        _discard_output(stream)
-
-
-def _discard_output(stream: Any) -> None:
-    """Python flushes what is left as it exits, and the process would fail if that did."""
-    with contextlib.suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:
-        os.dup2(nowhere.fileno(), stream.fileno())
+    except OSError:  # Python flushes what is left as it exits, and the process would fail if that did.
+        with contextlib.suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:
+            os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _open_bar(title: str, unit: str, done: int, total: int | None) -> Any:
-    """None where lines serve better."""
+    """None where the output is a file or a pipe."""
     with _ignoring_broken_output(sys.stdout):
-        if _in_terminal() or _in_notebook():
+        if _is_interactive():
             return tqdm(
                 desc=_encodable(title),
                 unit=unit,
@@ -146,14 +141,11 @@ def _close_bar(bar: Any) -> None:
             bar.close()
 
 
-def _in_terminal() -> bool:
-    return hasattr(sys.stdout, "isatty") and sys.stdout.isatty()
-
-
-def _in_notebook() -> bool:
-    if "IPython" not in sys.modules:
-        return False
-    return hasattr(sys.modules["IPython"].get_ipython(), "kernel")
+def _is_interactive() -> bool:
+    """In a terminal or a notebook."""
+    if hasattr(sys.stdout, "isatty") and sys.stdout.isatty():
+        return True
+    return "IPython" in sys.modules and hasattr(sys.modules["IPython"].get_ipython(), "kernel")
 
 
 def _out_of(done: int, total: int | None) -> str:

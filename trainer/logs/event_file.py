@@ -14,7 +14,7 @@ from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 
 from trainer.backend import files, internals
 
-SUFFIX = ".trainer"  # Marks our files, the only ones that a resumed run rewrites.
+SUFFIX = os.path.splitext(files.EVENTS)[1]  # Marks our files, the only ones that a resumed run rewrites.
 Event = tf.compat.v1.Event
 _NEVER = 2**31 - 1
 
