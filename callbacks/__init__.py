@@ -4,11 +4,10 @@ from callbacks.best import BestCheckpoint, BestModel
 from callbacks.csv_log import CSVLog
 from callbacks.export import ExportSavedModel
 from callbacks.functions import Lambda
-from callbacks.layer_stats import LayerStats
 from callbacks.milestones import Milestones
 from callbacks.mlflow import MLflow
 from callbacks.monitors import EarlyStopping, ReduceOnPlateau
-from callbacks.tensorboard import Histograms, Profiler
+from callbacks.tensorboard import Histograms, LayerStats, Profiler
 
 __all__ = [
     "BestCheckpoint",

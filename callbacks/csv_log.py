@@ -19,7 +19,7 @@ class CSVLog(Callback):
 
     path: str = attrs.field(default="history.csv", converter=os.fspath)
     _names: list[str] = attrs.field(init=False, repr=False, factory=list)
-    _last_row: dict = attrs.field(init=False, repr=False, factory=dict)
+    _last_row: list = attrs.field(init=False, repr=False, factory=list)
 
     def on_start(self, run: Run) -> None:
         self._rewrite(run)
@@ -29,37 +29,34 @@ class CSVLog(Callback):
         if "://" in run.dir + self.path or _names(run) != self._names:
             self._rewrite(run)
         elif run.is_chief:
-            self._last_row = _row(run, -1)
-            with open(run.path(self.path), "a", newline="", encoding="utf-8") as file:
-                csv.writer(file, lineterminator="\n").writerow(self._cells(run, -1))
+            self._last_row = self._row(run, -1)
+            _write(run.path(self.path), "a", [self._last_row])
 
     def on_log(self, run: Run, step: int, values: dict[str, float]) -> None:
         """A later callback may have added to the row with `run.log`."""
-        if run.is_chief and run.history.steps and repr(_row(run, -1)) != repr(self._last_row):
+        if not run.is_chief or not run.history.steps:
+            return
+        if _names(run) != self._names or repr(self._row(run, -1)) != repr(self._last_row):  # By repr, for NaN.
             self._rewrite(run)
 
     def _rewrite(self, run: Run) -> None:
-        def write(path: str) -> None:
-            with open(path, "w", newline="", encoding="utf-8") as file:
-                writer = csv.writer(file, lineterminator="\n")
-                writer.writerow(["step", *(_heading(name) for name in self._names)])
-                writer.writerows(self._cells(run, index) for index in range(len(run.history.steps)))
-
         self._names = _names(run)
-        self._last_row = _row(run, -1) if run.history.steps else {}
-        run.write_file(self.path, write)
+        rows = [["step", *map(_heading, self._names)], *(self._row(run, i) for i in range(len(run.history.steps)))]
+        self._last_row = rows[-1]
+        run.write_file(self.path, lambda path: _write(path, "w", rows))
 
-    def _cells(self, run: Run, index: int) -> list[object]:
-        row = _row(run, index)
-        return [run.history.steps[index], *(row.get(name, "") for name in self._names)]
+    def _row(self, run: Run, index: int) -> list:
+        columns = run.history.history
+        return [run.history.steps[index], *(columns[name][index] if name in columns else "" for name in self._names)]
+
+
+def _write(path: str, mode: str, rows: list[list]) -> None:
+    with open(path, mode, newline="", encoding="utf-8") as file:
+        csv.writer(file, lineterminator="\n").writerows(rows)
 
 
 def _names(run: Run) -> list[str]:
     return list(dict.fromkeys([*run.names, *run.history.history]))
-
-
-def _row(run: Run, index: int) -> dict[str, float]:
-    return {name: column[index] for name, column in run.history.history.items()}
 
 
 def _heading(name: str) -> str:

@@ -80,7 +80,7 @@ class MLflow(Callback):
         failure = self._outbox.lasting_failure
         if failure and not self._has_warned:
             self._has_warned = True
-            self._warn(f"MLflow cannot be written to: {failure!r}. Training goes on, and the points wait.")
+            _warn(f"MLflow cannot be written to: {failure!r}. Training goes on, and the points wait.")
 
     def on_end(self, run: Run) -> None:
         self._has_ended = True
@@ -89,14 +89,17 @@ class MLflow(Callback):
         outbox, self._outbox = self._outbox, None
         if outbox is None:
             return
-        outbox.put(self._status(error))
+        if isinstance(error, Exception):
+            outbox.put("FAILED")
+        else:
+            outbox.put("FINISHED" if self._has_ended else "KILLED")
         if outbox.close(self.timeout):
             return
         cause = repr(outbox.lasting_failure) if outbox.lasting_failure else f"it took over {self.timeout:g} seconds"
         advice = ""
         if run.settings["trainer"]["checkpoint_every"] is not None:
             advice = " The rest is in the checkpoint: run this again, with the same run_dir, to send it."
-        self._warn(f"MLflow has not got all of this run: {cause}.{advice}")
+        _warn(f"MLflow has not got all of this run: {cause}.{advice}")
 
     def get_state(self) -> dict[str, Any]:
         """A resumed run repeats only the points after its checkpoint, so that must hold the earlier ones that wait."""
@@ -106,22 +109,19 @@ class MLflow(Callback):
     def set_state(self, state: dict[str, Any]) -> None:
         self._unsent_before = json.loads(state["unsent"])
 
-    def _status(self, error: BaseException | None) -> str:
-        if isinstance(error, Exception):
-            return "FAILED"
-        return "FINISHED" if self._has_ended else "KILLED"
 
-    def _warn(self, message: str) -> None:
-        warnings.warn(message, TrainerWarning, stacklevel=2)
+def _warn(message: str) -> None:
+    warnings.warn(message, TrainerWarning, stacklevel=2)
 
 
 def _key(run: Run) -> tuple[str, bool]:
     """What the MLflow run is found by, and whether it is new. It is in a file, as a kill may precede any checkpoint."""
     record = _record(run.path(_FILE))
     starts_differently = run.step == 0 and record.get("settings") != _comparable(run.settings)
-    original = os.path.join(record.get("dir", run.dir), os.path.basename(run.path(_FILE)))
-    is_a_copy = record.get("dir", run.dir) != run.dir and _record(original).get("key") == record["key"]
-    is_a_copy = is_a_copy and os.path.realpath(record["dir"]) != os.path.realpath(run.dir)
+    first_dir = record.get("dir", run.dir)
+    is_elsewhere = os.path.realpath(first_dir) != os.path.realpath(run.dir)
+    original = os.path.join(first_dir, os.path.basename(run.path(_FILE)))
+    is_a_copy = is_elsewhere and _record(original).get("key") == record["key"]  # A move leaves no original.
     is_new = not record or starts_differently or (is_a_copy and not run.already_finished)
     key = uuid.uuid4().hex if is_new else record["key"]
     if is_new or not is_a_copy:

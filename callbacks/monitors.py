@@ -48,7 +48,7 @@ class Monitor(Callback):
             self._start_counting(run, earlier)
 
     def _start_counting(self, run: Run, earlier: dict[str, Any]) -> None:
-        """When there is no best by this monitor yet. `earlier` is the state from another monitor, or empty."""
+        """Called when this monitor has no best yet. `earlier` is the state from another monitor, or empty."""
 
     def _may_be_logged(self, run: Run) -> bool:
         """Whether a callback before this one could add a name to the row. None of this package's does but `Lambda`."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
-_TRIES = 3  # Fewer failures in a row are no news: two runs that start together may both try to make their experiment.
+_TRIES = 3  # Fewer failures in a row get no warning: runs that start together race to create their experiment.
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60
 
 

@@ -11,7 +11,7 @@ from trainer import intervals
 from trainer.messages import suggest
 
 
-def _field(convert: Callable[[Any, str], Any], default: Any, optional: bool, **options: Any) -> Any:
+def _field(convert: Callable[[Any, str], Any], default: Any, optional: bool = False, **options: Any) -> Any:
     def converter(value: Any, field: Any) -> Any:
         return None if value is None and (optional or default is None) else convert(value, field.name)
 
@@ -30,7 +30,7 @@ def to_count(value: Any, name: str, least: int = 1, most: float = math.inf) -> i
 
 
 def count(default: Any = attrs.NOTHING, *, least: int = 1, most: float = math.inf, **options: Any) -> Any:
-    return _field(lambda value, name: to_count(value, name, least, most), default, False, **options)
+    return _field(lambda value, name: to_count(value, name, least, most), default, **options)
 
 
 def number(default: Any = attrs.NOTHING, *, zero: bool = False, **options: Any) -> Any:
@@ -39,7 +39,7 @@ def number(default: Any = attrs.NOTHING, *, zero: bool = False, **options: Any) 
             raise ValueError(f"{name} must be a number {'of at least' if zero else 'above'} 0; got {value!r}.")
         return float(value)
 
-    return _field(convert, default, False, **options)
+    return _field(convert, default, **options)
 
 
 def flag(default: bool) -> Any:
@@ -48,7 +48,7 @@ def flag(default: bool) -> Any:
             raise ValueError(f"{name} must be True or False; got {value!r}.")
         return bool(value)
 
-    return _field(convert, default, False)
+    return _field(convert, default)
 
 
 def choice(default: str | None, *choices: str) -> Any:
@@ -57,7 +57,7 @@ def choice(default: str | None, *choices: str) -> Any:
             raise ValueError(f"{name} cannot be {value!r}. {suggest(value, choices)}")
         return word
 
-    return _field(convert, default, False)
+    return _field(convert, default)
 
 
 def interval(default: Any, *units: str, optional: bool = True) -> Any:

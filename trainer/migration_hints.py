@@ -21,6 +21,7 @@ _OTHERS_NAMES = {
 }
 _ELSEWHERE = {
     "Return it from Module.data(split).": "x y train_dataloaders val_dataloaders",
+    'Return the validation data from Module.data("val").': "validation_data validation_split validation_batch_size",
     "Return it from Module.loss.": "loss metrics",
     "Return Weighted(losses, weights) from Module.loss.": "class_weight sample_weight",
     "Call Trainer.check(module), or give max_steps=1 and validation_steps=1.": "fast_dev_run",
@@ -35,8 +36,6 @@ def hint_for_argument(name: str, known: list[str]) -> str:
     for ours, theirs in _OTHERS_NAMES.items():
         if name in theirs.split():
             return f"Here that is {ours}, an argument of Trainer."
-    if name in ("validation_data", "validation_split", "validation_batch_size"):
-        return 'Return the validation data from Module.data("val").'
     for hint, theirs in _ELSEWHERE.items():
         if name in theirs.split():
             return hint
