@@ -55,7 +55,7 @@ def trace(built: Built, function: Callable, specs: list[Any]) -> Any:
             raise
 
 
-def in_inference(built: Built, function: Callable) -> Callable:
+def _in_inference(built: Built, function: Callable) -> Callable:
     def serve(*inputs: Any) -> Any:
         with inference_mode.by_default():
             return built.call(function, *inputs)
@@ -79,26 +79,26 @@ def signature(given: Any) -> list[Any]:
 
 
 def with_signature(built: Built, function: Callable, specs: list[Any], sample: Sample | None) -> Endpoint:
-    examples = (endpoint.example for endpoint in _readings(built, function, sample))
-    return Endpoint(in_inference(built, function), specs, next((e for e in examples if _fits(e, specs)), None))
+    examples = (endpoint.example for endpoint in _candidates(built, function, sample))
+    return Endpoint(_in_inference(built, function), specs, next((e for e in examples if _fits(e, specs)), None))
 
 
 def of_model(built: Built, model: keras.Model, sample: Sample | None) -> Endpoint:
     """The model takes what `loss` gives it. Failing that, what its `Input`s say, or a part of the batch."""
     declared = _declared(model)
     found = _as_called_by_loss(built, model, sample)
-    if found is None and declared is not None:
-        return Endpoint(in_inference(built, model), declared)
-    if found is None:
-        return of_function(built, model, sample, f"the model {model.name!r}")
-    found = _without_unused_keys(built, found)
-    return attrs.evolve(found, specs=_with_declared_sizes(found.specs, declared), declared=declared)
+    if found is not None:
+        found = _without_unused_keys(built, found)
+        return attrs.evolve(found, specs=_with_declared_sizes(found.specs, declared), declared=declared)
+    if declared is not None:
+        return Endpoint(_in_inference(built, model), declared)
+    return of_function(built, model, sample, f"the model {model.name!r}")
 
 
 def of_function(built: Built, function: Callable, sample: Sample | None, name: str = "call") -> Endpoint:
-    """The first reading of the data on which it traces, and gives an output with a row for each input row."""
+    """The first candidate signature on which it traces, and gives an output with a row for each input row."""
     rowless, errors = [], []
-    for endpoint in _readings(built, function, sample):
+    for endpoint in _candidates(built, function, sample):
         try:
             outputs = trace(built, endpoint.function, endpoint.specs).structured_outputs
         except Exception as error:
@@ -115,9 +115,9 @@ def of_function(built: Built, function: Callable, sample: Sample | None, name: s
     raise ValueError(f"export gave {name} {specs}, and it raised {type(first).__name__}: {first}\n{_ADVICE}") from first
 
 
-def _readings(built: Built, function: Callable, sample: Sample | None) -> Iterator[Endpoint]:
+def _candidates(built: Built, function: Callable, sample: Sample | None) -> Iterator[Endpoint]:
     """A batch without its targets, a whole batch, what the models take, and raw text that `data` has vectorized."""
-    serve = in_inference(built, function)
+    serve = _in_inference(built, function)
     if sample is not None:
         if type(sample.spec) is tuple and len(sample.spec) in (2, 3):
             yield Endpoint(serve, _any_batch_size([sample.spec[0]]), [sample.batch[0]])
@@ -133,6 +133,8 @@ def _readings(built: Built, function: Callable, sample: Sample | None) -> Iterat
 
 def _as_called_by_loss(built: Built, model: keras.Model, sample: Sample | None) -> Endpoint | None:
     """Its inputs are the arguments that hold tensors. The others keep the values that `loss` gave them."""
+    if sample is None:
+        return None
     arguments: dict[int | str, Any] = {}
 
     def inputs_of_model(training: bool, batch: Any) -> list[Any]:
@@ -144,13 +146,12 @@ def _as_called_by_loss(built: Built, model: keras.Model, sample: Sample | None) 
         keys = [key for key, value in arguments.items() if _tensors(value)]
         return model_calls.call(model, arguments | dict(zip(keys, inputs, strict=True)))
 
-    for training in (False, True) if sample is not None else ():
-        assert sample is not None
+    for training in (False, True):
         with contextlib.suppress(Exception):  # `loss` may never call it, or call it in a branch or on replicas only.
             traced = trace(built, functools.partial(inputs_of_model, training), [sample.spec])
             specs = tf.nest.map_structure(tf.type_spec_from_value, traced.structured_outputs)
             with Backup(graphs.written_variables(traced.graph)):
-                return Endpoint(in_inference(built, serve), _any_batch_size(specs), traced(sample.batch))
+                return Endpoint(_in_inference(built, serve), _any_batch_size(specs), traced(sample.batch))
     return None
 
 

@@ -1,6 +1,5 @@
 """`Trainer.export` and `Run.export`: a SavedModel of each model in inference, or of the user's function."""
 
-import contextlib
 import functools
 import os
 import tempfile
@@ -18,6 +17,11 @@ from trainer.model.built import Built
 
 Place = Callable[[str, Callable[[str], object]], object]
 """Has a function fill a scratch folder, and puts that at a path, as `Run.write_file` does."""
+
+
+def _replace_folder(path: str, write: Callable[[str], object]) -> None:
+    with files.replacing(path) as scratch:
+        write(scratch)
 
 
 @attrs.frozen
@@ -57,7 +61,7 @@ class Export:
                 endpoint = self._endpoint(key, None)
                 endpoints.trace(self.built, endpoint.function, endpoint.specs)
 
-    def write(self, stream: Stream | None, place: Place) -> None:
+    def write(self, stream: Stream | None, place: Place = _replace_folder) -> None:
         """Every worker exports, as making variables under a strategy waits for all. Only the chief's copy is kept."""
         team = self.built.hardware.team
         sample = None if stream is None else Sample(stream.peek(), stream.spec)
@@ -82,17 +86,13 @@ class Export:
         return endpoints.of_model(built, built.models[key], sample)
 
 
-def replace_folder(path: str, write: Callable[[str], object]) -> None:
-    with files.replacing(path) as scratch:
-        write(scratch)
-
-
 def during_fit(
     built: Built, stream: Stream, run_dir: str, place: Place, path: str, which: Any, call: Any, input_signature: Any
 ) -> None:
     """What `Run.export` does. `which` chooses a checkpoint."""
     export = Export.plan(built, path, call, input_signature)
-    with contextlib.ExitStack() as stack:
-        if which is not None:
-            stack.enter_context(trained.temporarily(built, trained.read(run_dir, which, built.module)))
+    if which is None:
         export.write(stream, place)
+    else:
+        with trained.temporarily(built, trained.read(run_dir, which, built.module)):
+            export.write(stream, place)

@@ -41,10 +41,7 @@ def arguments_from_loss(built: Built, model: keras.Model, batch: Any, training: 
 
 
 def parts_that_loss_lacks(built: Built, model: keras.Model, batch: Any) -> int | None:
-    """How many of targets and weights `padded` must add, for `loss` to prepare this batch's inputs for the model.
-
-    None unless it then hands the model a row for each of the batch's, having drawn no noise and changed no state.
-    """
+    """How many of targets and weights `padded` must add for `loss` to prepare the inputs. None if it cannot."""
     return next((count for count in range(3) if _prepared_inputs(built, model, padded(batch, count))), None)
 
 
@@ -68,6 +65,7 @@ def _is_a_cast(tensor: tf.Tensor, source: tf.Tensor) -> bool:
 
 
 def _prepared_inputs(built: Built, model: keras.Model, batch: Any) -> list[tf.Tensor] | None:
+    """What `loss` hands the model. None if it raises, changes the number of rows, draws noise or changes state."""
     state = [variable for variable in built.variables().values() if not variable.trainable]
     try:
         with (
@@ -78,10 +76,8 @@ def _prepared_inputs(built: Built, model: keras.Model, batch: Any) -> list[tf.Te
         ):
             inputs = tf.nest.flatten(list(arguments_from_loss(built, model, batch).values()))
             tensors = list(filter(tf.is_tensor, inputs))
-            if (
-                int(rows(tensors[0])) != int(rows(list(filter(tf.is_tensor, tf.nest.flatten(batch)))))
-                or before.changed()
-            ):
+            given = list(filter(tf.is_tensor, tf.nest.flatten(batch)))
+            if int(rows(tensors[0])) != int(rows(given)) or before.changed():
                 return None
             return tf.nest.flatten(tensors, expand_composites=True)
     except Exception:  # As for a split that has no targets.
@@ -111,7 +107,7 @@ def ways_to_call(model: Any, spec: Any) -> list[Callable[[Any], Any]]:
 
     def with_all_unless_stacked(batch: Any) -> Any:
         outputs = with_all(batch)
-        if _was_stacked_unasked(batch):
+        if _was_stacked_implicitly(batch):
             raise TypeError("The model takes one tensor, and not a tuple.")
         return outputs
 
@@ -131,7 +127,7 @@ def _was_built_on_one_tensor(model: Any) -> bool:
     return isinstance(shape, tuple | list) and bool(shape) and all(isinstance(size, int | None) for size in shape)
 
 
-def _was_stacked_unasked(batch: tuple) -> bool:
+def _was_stacked_implicitly(batch: tuple) -> bool:
     """An op that wants one tensor makes one of a tuple, if the shapes allow. `tf.stack` gives its op its own name."""
     if not tf.is_symbolic_tensor(batch[0]):
         return False

@@ -10,7 +10,7 @@ from trainer.model.built import Built
 from trainer.model.loading import Loader
 from trainer.module import Module
 from trainer.resuming import comparison
-from trainer.resuming.state import Checkpoint
+from trainer.resuming.state import Checkpoint, is_a_name
 from trainer.settings import Settings
 from trainer.setup import Setup
 
@@ -27,8 +27,7 @@ def read(run_dir: str | None, which: str | int | None, module: Module) -> Checkp
     if which is None:
         return checkpoint
     saved = checkpoint.saved
-    is_a_name = isinstance(which, str) and not which.strip().isdecimal()
-    variables = saved.variables | saved.scored if is_a_name else saved.variables
+    variables = saved.variables | saved.scored if is_a_name(which) else saved.variables
     return checkpoint._replace(saved=attrs.evolve(saved, variables=variables, final={}))
 
 

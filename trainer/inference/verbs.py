@@ -13,7 +13,7 @@ from trainer.checkpoints import directory
 from trainer.data import Stream
 from trainer.inference import trained
 from trainer.inference.evaluation import Evaluator
-from trainer.inference.export import Export, replace_folder
+from trainer.inference.export import Export
 from trainer.inference.prediction import Predictor
 from trainer.logs.console import Console
 from trainer.messages import suggest, warn
@@ -85,12 +85,17 @@ class Inference:
                 comparison.warn_of_another_module(setup.built, checkpoint)
             elif which is not None:
                 setup.built.past.trained = False  # So the next verb loads the final model, as it would have.
-            export.write(stream, replace_folder)
+            export.write(stream)
             return list(export.paths.values())
 
     def _is_trained(self, module: Module) -> bool:
+        """Builds a module that was given a model. It counts as trained, unless `build` only builds on that model."""
         if built.past_of(module) is None and built.given_model(module) is not None:
-            self._adopt(module)
+            seed = self.settings.seed
+            if seed is None and self.run_dir:
+                seed = directory.stored_seed(self.run_dir)
+            with Setup(self.settings, module, self.hardware, seed or 0):
+                pass
         past = built.past_of(module)
         return past is not None and past.trained
 
@@ -100,14 +105,6 @@ class Inference:
             return Setup(self.settings, module, self.hardware, built.seed_of(module, None))
         checkpoint = trained.read(self.run_dir, which, module)
         return trained.SetupFromCheckpoint(self.settings, module, self.hardware, checkpoint)
-
-    def _adopt(self, module: Module) -> None:
-        """Builds a module that was given a model. It counts as trained, unless `build` only builds on that model."""
-        seed = self.settings.seed
-        if seed is None and self.run_dir:
-            seed = directory.stored_seed(self.run_dir)
-        with Setup(self.settings, module, self.hardware, seed or 0):
-            pass
 
     @contextlib.contextmanager
     def _predicting(
