@@ -9,33 +9,43 @@ from trainer.backend.workers import Team
 from trainer.checkpoints import format
 from trainer.checks.hooks import plain_attributes
 from trainer.data import Stream
+from trainer.masking import masked
 from trainer.messages import difference, warn
-from trainer.model import hyperparameters, loading
+from trainer.model import hyperparameters, loading, optimizer_patterns
 from trainer.model.built import Built
 from trainer.model.optimizers import Optimizers
 from trainer.model.rates import Rates
 from trainer.resuming.state import Checkpoint
-from trainer.settings import Settings
+from trainer.settings import DEFAULT_OPTIMIZER, Settings
 
 _NOT_SETTINGS = ("name", "seed", "autocast", "supports_jit")
 
+# Checkpoints store the keys of `identity` and `circumstances`, so a key that is reworded is no longer compared.
 _VALIDATED = "number of examples that validation_steps covers"
+_TRAINABLE, _GROUPING = "set of trainable weights", "split of the weights among the optimizers"
+_CONTENTS = "contents of the "  # Begins the key of each split's digest.
 
 
 def identity(settings: Settings, built: Built, optimizers: Optimizers, stream: Stream, seed: int) -> dict[str, Any]:
     """With any of these changed, the saved state would mean something else."""
     groups = optimizers.groups
-    trained = {id(variable) for group in groups for variable in group.variables}
+    by_member = [_positions(built, member.variables) for member in optimizers.members]
     kinds = [f"{group.key} {type(member.optimizer).__name__}".strip() for group in groups for member in group.members]
     return {
         "model": loading.architecture(built.layers),
-        "set of trainable weights": [i for i, weight in enumerate(built.weights) if id(weight) in trained],
+        _TRAINABLE: sorted(set().union(*by_member)),
         "optimizer": kinds,
+        **({_GROUPING: by_member} if len(by_member) > len(groups) else {}),  # Slots are stored by their position.
         **stream.identity(),
         "steps_per_epoch": settings.steps_per_epoch,
         "overfit_batches": settings.overfit_batches,
         "seed": seed,
     }
+
+
+def _positions(built: Built, weights: list[Any]) -> list[int]:
+    ids = set(map(id, weights))
+    return [index for index, weight in enumerate(built.weights) if id(weight) in ids]
 
 
 def circumstances(
@@ -59,22 +69,42 @@ def circumstances(
     elif settings.validation_steps:
         sizes = [stream.batch_size or 0 for split, stream in streams.items() if split != "train"]
         found[_VALIDATED] = settings.validation_steps * sum(sizes)
-    for index, member in enumerate(optimizers.members):
-        suffix = f" ({index + 1})" if index else ""
-        for key, value in optimizer_internals.config_without_rate(member.optimizer).items():
-            if isinstance(value, int | float | None):
-                found[f"optimizer's {key}{suffix}"] = value
+    found.update(_optimizer_settings(settings, built, optimizers))
     for split, stream in streams.items():
-        found[f"contents of the {'training' if split == 'train' else repr(split)} data"] = stream.contents()
+        found |= _contents(split, stream)
     return found | _of_the_module(built, hyperparameters.comparable(built.module, built.past.hyperparameter_names))
+
+
+def _optimizer_settings(settings: Settings, built: Built, optimizers: Optimizers) -> Iterator[tuple[str, Any]]:
+    """A member of a MultiOptimizer goes by its first weight, as its place changes when another group is thawed."""
+    for index, group in enumerate(optimizers.groups):
+        for member in group.members:
+            config = optimizer_internals.config_without_rate(member.optimizer)
+            suffix = f" ({index + 1})" if index else ""
+            if member.optimizer is not group.optimizer:
+                suffix = f" (in the group of weight {_positions(built, member.variables)[0]})"
+                if settings.optimizer is not DEFAULT_OPTIMIZER:  # A compiled model's holds what callbacks assigned.
+                    config["learning_rate"] = optimizer_patterns.own_schedule(member.pattern)
+            for key, value in config.items():
+                if isinstance(value, int | float | None):
+                    yield f"optimizer's {key}{suffix}", value
+
+
+def _contents(split: str, stream: Stream) -> dict[str, Any]:
+    return {f"{_CONTENTS}{'training' if split == 'train' else repr(split)} data": stream.contents()}
 
 
 def warn_of_another_module(built: Built, checkpoint: Checkpoint) -> None:
     """For the verbs that only read. Attributes that hold data are left out, as those may rightly be new."""
-    before = checkpoint.saved.circumstances
-    attributes = hyperparameters.comparable(built.module, built.past.hyperparameter_names)
-    settings = {name: now for name, now in attributes.items() if not _is_data(before.get(f"module's {name}"), now)}
-    if found := differences(before, _of_the_module(built, settings)):
+    saved = checkpoint.saved
+    plain = masked(hyperparameters.values(built.module, built.past.hyperparameter_names))
+    was_plain = saved.settings.get("module", plain)  # Formats 1 and 2 stored no settings, and compared only plain ones.
+    attributes = {
+        name: now
+        for name, now in plain.items()
+        if name in was_plain and not _is_data(saved.circumstances.get(f"module's {name}"), now)
+    }
+    if found := differences(saved.circumstances, _of_the_module(built, attributes)):
         warn(
             f"The module differs from the one that {checkpoint.path} was trained with: {'; '.join(found)}. "
             "For the results of that run, make it with the same arguments."
@@ -82,12 +112,10 @@ def warn_of_another_module(built: Built, checkpoint: Checkpoint) -> None:
 
 
 def _is_data(before: Any, now: Any) -> bool:
-    """An array's digest, nested lists, or a list that has come or gone."""
+    """Nested lists, or a list that has come or gone."""
     for value, other in ((before, now), (now, before)):
         members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
-        if "values with the digest" in str(value) or any(isinstance(member, list) for member in members):
-            return True
-        if isinstance(value, list) and other is None:
+        if any(isinstance(member, list) for member in members) or (isinstance(value, list) and other is None):
             return True
     return False
 
@@ -125,7 +153,7 @@ def check_workers(team: Team, facts: dict[str, Any]) -> None:
 def refuse_another_model(path: str, saved: format.Saved, identity: dict[str, Any], variables: dict[str, Any]) -> None:
     misfits = loading.misfits(saved.variables, variables, format.ESSENTIAL_TO_THE_MODEL)
     found = differences(saved.identity, {"model": identity["model"]})
-    found += [text for name, text in misfits.items() if not name.startswith("optimizer")][:1]
+    found += [text for name, text in misfits.items() if not name.startswith(format.OF_THE_OPTIMIZER)][:1]
     if found:
         raise ValueError(
             f"{path} is from another run: {'; '.join(found)}. Nothing was changed. Put that model back to go on from "
@@ -145,14 +173,15 @@ def refuse_another_run(path: str, differences: list[str]) -> None:
 
 def has_the_same_data(saved: format.Saved, training: Stream, overfit_batches: int | None, seed: int) -> bool:
     """Whether a branch can keep its parent's place. Another seed gives another order."""
-    contents = {"contents of the training data": training.contents()}
+    contents = _contents("train", training)
     found = data_differences(saved.identity, training, overfit_batches) + differences(saved.circumstances, contents)
     return not found and seed == saved.identity["seed"]
 
 
 def keeps_the_optimizer(before: dict[str, Any], now: dict[str, Any], misfits: list[str]) -> bool:
     """Whether a branch can keep its parent's optimizer state."""
-    return not misfits and all(before[name] == now[name] for name in ("optimizer", "set of trainable weights"))
+    of_the_optimizer = {name: value for name, value in now.items() if name in ("optimizer", _TRAINABLE, _GROUPING)}
+    return not misfits and not differences(before, of_the_optimizer)
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
@@ -161,11 +190,10 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
     for name, value in now.items():
         if before.get(name, value) == value:
             continue
-        if name.startswith("contents"):
-            if None not in (before[name], value):
-                found.append(f"the {name} have changed")
-        else:
+        if not name.startswith(_CONTENTS):
             found.append(f"the {name} {difference(before[name], value)}")
+        elif None not in (before[name], value):
+            found.append(f"the {name} have changed")
     return found
 
 
