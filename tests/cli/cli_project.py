@@ -90,6 +90,15 @@ class Broken(Rate):
         raise ValueError("a fault of the user's")
 
 
+class Refused(Rate):
+    def __init__(self, api_key=""):
+        super().__init__()
+        self.api_key, self._address = api_key, "db://me:swordfish@host"
+
+    def data(self, split):
+        raise ConnectionError(f"{self.api_key} is not accepted by {self._address}")
+
+
 def halved(y: float = 4.0):
     return Target(y / 2)
 

@@ -15,7 +15,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ROOT, Mean, files, fit, sgd
+from helpers import ROOT, Mean, Rate, crash, files, fit, sgd
 
 import callbacks
 from trainer import History, Report, Trainer, TrainerWarning, schedules
@@ -28,6 +28,7 @@ QUICK = "--accelerator cpu --compile graph --progress false"
 @pytest.fixture(autouse=True)
 def own_search_path(monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(sys, "excepthook", sys.excepthook)
 
 
 @pytest.fixture
@@ -69,11 +70,11 @@ def test_fit_resume_compare_and_evaluate(run):
     os.symlink("a", "runs/0-latest")
     os.symlink("..", "runs/more/loop")
     table = [row.split() for row in run("runs --sort val_loss").splitlines()]
-    assert re.fullmatch(r"time( \d\d:\d\d){2}", " ".join(row.pop(3) for row in table)), table
+    assert re.fullmatch(r"time( \d\d:\d\d){2}", " ".join(row.pop(4) for row in table)), table
     assert table == [
-        ["run", "max_epochs", "module.y", "step", "loss", "val_loss", "best_step", "best_val_loss"],
-        ["runs/more/b", "1", "8", "1", "64", "0", "1", "0"],
-        ["runs/a", "3", "4", "3", "1", "2.25", "1", "0"],
+        ["run", "max_epochs", "module.y", "status", "step", "loss", "val_loss", "best_step", "best_val_loss"],
+        ["runs/more/b", "1", "8", "finished", "1", "64", "0", "1", "0"],
+        ["runs/a", "3", "4", "finished", "3", "1", "2.25", "1", "0"],
     ]
     assert "Did you mean 'val_loss'" in run("runs --sort val_los", 2)
     assert run("evaluate runs/a --split test --checkpoint best") == "loss: 4.0\n"
@@ -124,6 +125,40 @@ def test_verify_gets_a_new_module_each_time_and_a_problem_is_exit_code_1(run, mo
 def test_a_fault_in_the_users_code_keeps_its_traceback(run):
     with pytest.raises(ValueError, match="a fault of the user's"):
         run(f"fit @:Broken {QUICK}")
+
+
+@pytest.mark.parametrize("given", ["--module.api_key hunter2", "--module.api_key=hunter2", "--config a.yaml"])
+def test_a_traceback_holds_no_secret(run, capsys, given):
+    Path("a.yaml").write_text("module: {api_key: hunter2}")
+    with pytest.raises(ConnectionError) as caught:
+        run(f"fit @:Refused {QUICK} {given}")
+    sys.excepthook(caught.type, caught.value, caught.tb)
+    printed = capsys.readouterr().err
+    assert 'cli_project.py", line' in printed and "<***> is not accepted" in printed and "db://me:***@host" in printed
+    assert "hunter2" not in printed and "swordfish" not in printed
+
+
+def test_nor_does_a_report(run):
+    printed = run(f"verify @:Refused {QUICK} --module.api_key hunter2", 1)
+    assert "raised ConnectionError" in printed and "hunter2" not in printed and "swordfish" not in printed
+
+
+def test_runs_tells_which_have_ended_and_fits_a_terminal(run, monkeypatch):
+    quick = {"compile": "eager", "log_every": None, "batch_size": 1}
+    fit(Rate(2), run_dir="runs/a", **quick)
+    fit(Rate(2), run_dir="runs/b", max_steps=9, callbacks=[callbacks.Lambda(on_step=lambda run: run.stop())], **quick)
+    fit(Rate(2), run_dir="runs/c", max_steps=9, max_time="0.000001 s", **quick)
+    crash(Rate(2), 1, run_dir="runs/d", **quick)
+    fit(Rate(2), run_dir="runs/e", checkpoint_every=None, **quick)
+    header, *rows = (re.split(" {2,}", line) for line in run("runs").splitlines())
+    assert [row[header.index("status")] for row in rows] == ["finished", "stopped", "unfinished", "unfinished", "-"]
+
+    monkeypatch.setattr(sys.stdout, "isatty", lambda: True)
+    monkeypatch.setenv("COLUMNS", "40")
+    printed = run("runs")
+    assert max(map(len, printed.splitlines())) <= 40
+    headers = [table.splitlines()[0].split() for table in printed.split("\n\n")]
+    assert {each[0] for each in headers} == {"run"} and [name for each in headers for name in each[1:]] == header[1:]
 
 
 def test_flags_make_the_parts(asked):

@@ -5,13 +5,13 @@ import contextlib
 import inspect
 import json
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from typing import Any, NoReturn
 
 import jsonargparse
 
 from trainer import intervals
-from trainer.cli import configs
+from trainer.cli import configs, errors
 from trainer.logs.flat import flatten
 from trainer.masking import holds_mask, masked, masked_text, secrets_in
 from trainer.messages import suggest
@@ -53,7 +53,7 @@ class Parser(jsonargparse.ArgumentParser):
         kind = function if isinstance(function, type) else jsonargparse.class_from_function(function, _Result)
         parameters = inspect.signature(function).parameters.values()
         arrays = {each.name for each in parameters if hasattr(each.default, "__array__")}  # They cannot be compared.
-        self.add_class_arguments(kind, key, fail_untyped=False, skip=set(arrays))
+        self.add_class_arguments(kind, key, fail_untyped=False, skip=arrays)
         return [name for name in self.get_defaults().keys() if name.startswith(f"{key}.")]  # noqa: SIM118
 
     def error(self, message: str, ex: Exception | None = None) -> NoReturn:
@@ -66,21 +66,20 @@ class Call:
         self._key, self._parser = key, Parser()
         self._names = self._parser.add_signature(function, key)
         self._parser.add_argument("--config", action="config")
-        _ask_again(_take_masked(arguments, f"{key}."), flags)
+        _require_again(_take_masked(arguments, f"{key}."), flags)
         nested = [{f"{key}.{name}": value} for name, value in arguments.items()]
         nested += [{name.rstrip("+"): _as_mapping(text)} for name, text in flags]
         given = {name: value for each in nested for name, value in (flatten(each) or each).items()}
         self._given = [name.replace(".init_args", "") for name in given]
 
-        for name, parameter in inspect.signature(function).parameters.items():
-            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
-            is_group = any(each.startswith(f"{key}.{name}.") for each in self._names)
-            if is_named and parameter.default is parameter.empty and not is_group and not self._has(f"{key}.{name}"):
-                raise ValueError(f"{function.__name__} needs a value for {name!r}. Give --{key}.{name}.")
+        self._check_required(function)
         words = [f"--config={configs.as_text({key: arguments})}"] if arguments else []
         words += [f"--{name}={text}" for name, text in flags]
-        with self._explaining(nested):
+        try:
             self._values = self._parser.parse_args(words)
+        except ValueError as error:
+            raise ValueError(self._reworded(masked_text(str(error), set(secrets_in(nested))))) from None
+        errors.note_secrets([nested, self._values.as_dict()])
         for name, text in given.items():
             if str(text).startswith("#") and self._values.get(name, "") is None:
                 raise ValueError(f"{name} would be read as a comment. Give that parameter the type `str | None`.")
@@ -104,21 +103,25 @@ class Call:
         within = (each for each in self._given if len(each) > len(its_class))
         return any(f"{name}.".startswith(f"{each}.") or each.startswith(f"{name}.") for each in within)
 
-    @contextlib.contextmanager
-    def _explaining(self, given: Any) -> Iterator[None]:
-        try:
-            yield
-        except ValueError as error:
-            message = masked_text(str(error), set(secrets_in(given)))
-            if (unknown := _UNKNOWN_NAME.search(message)) and "\n" not in message:
-                in_group = re.match(r"Group '([\w.]+)'", message)
-                name = f"{in_group[1]}.{unknown[1]}" if in_group else unknown[1]
-                group, _, last = name.rpartition(".")
-                siblings = [each.removeprefix(f"{group}.") for each in self._names if each.startswith(f"{group}.")]
-                message = f"There is no setting {name!r}. {suggest(last, siblings) if siblings else 'See --help.'}"
-            message = " ".join(line.strip(" -") for line in message.splitlines() if not _NOISE.match(line))
-            message = re.sub(r"<class '([\w.]+)'>", r"\1", message)
-            raise ValueError(message.replace("Parser key ", "").replace("Expected a ", "Expected ")) from None
+    def _check_required(self, function: Callable) -> None:
+        for name, parameter in inspect.signature(function).parameters.items():
+            flag = f"{self._key}.{name}"
+            is_named = parameter.kind not in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD)
+            is_group = any(each.startswith(f"{flag}.") for each in self._names)
+            if is_named and parameter.default is parameter.empty and not is_group and not self._has(flag):
+                raise ValueError(f"{function.__name__} needs a value for {name!r}. Give --{flag}.")
+
+    def _reworded(self, message: str) -> str:
+        """An error of jsonargparse's on one line, with a suggestion for an unknown name."""
+        if (unknown := _UNKNOWN_NAME.search(message)) and "\n" not in message:
+            in_group = re.match(r"Group '([\w.]+)'", message)
+            name = f"{in_group[1]}.{unknown[1]}" if in_group else unknown[1]
+            group, _, last = name.rpartition(".")
+            siblings = [each.removeprefix(f"{group}.") for each in self._names if each.startswith(f"{group}.")]
+            return f"There is no setting {name!r}. {suggest(last, siblings) if siblings else 'See --help.'}"
+        message = " ".join(line.strip(" -") for line in message.splitlines() if not _NOISE.match(line))
+        message = re.sub(r"<class '([\w.]+)'>", r"\1", message)
+        return message.replace("Parser key ", "").replace("Expected a ", "Expected ")
 
 
 def _as_mapping(text: str) -> Any:
@@ -144,7 +147,7 @@ def _take_masked(config: configs.Config, prefix: str) -> Iterator[str]:
             yield from _take_masked(value, prefix if key == "init_args" else f"{prefix}{key}.")
 
 
-def _ask_again(names: Iterator[str], flags: Sequence[tuple[str, str]]) -> None:
+def _require_again(names: Iterator[str], flags: Flags) -> None:
     given = [f"{name.replace('.init_args', '')}." for name, _ in flags]
     missing = [f"--{name}" for name in names if not f"{name}.".startswith(tuple(given))]
     if missing:

@@ -3,15 +3,11 @@
 import argparse
 import os
 import sys
-import traceback
-import warnings
 from collections.abc import Sequence
-from typing import Any
 
 from trainer.backend import exits, workers
-from trainer.cli import launcher
-from trainer.masking import masked_text
-from trainer.messages import TrainerWarning, suggest
+from trainer.cli import errors, launcher
+from trainer.messages import suggest
 
 VERBS = {
     "fit": "Train a Module, or resume its run.",
@@ -32,9 +28,6 @@ examples:
 
 `tf-trainer VERB --help` lists a verb's flags. `tf-trainer [--workers N] script.py` runs a script on a cluster."""
 
-_MISTAKES = (ValueError, TypeError, OSError, RuntimeError, ImportError, FloatingPointError)
-_LIBRARIES = {"trainer", "callbacks", "jsonargparse", "attr", "keras", "tensorflow", *sys.stdlib_module_names}
-
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit code. Example: `main(["fit", "digits.py:Digits", "--max_epochs", "5"])`"""
@@ -42,11 +35,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if not arguments or arguments[0] in ("-h", "--help"):
         _overview().print_help()
         return 0 if arguments else 2
+    errors.mask_tracebacks()
     first = arguments[0]
     if first in VERBS:
         return _run(first, arguments[1:])
     if first.isalpha() and not os.path.isfile(first):
-        return _fail(f"There is no verb {first!r}. {suggest(first, VERBS)}")
+        errors.show(f"There is no verb {first!r}. {suggest(first, VERBS)}")
+        return 2
     return launcher.main(arguments)
 
 
@@ -61,39 +56,16 @@ def _overview() -> argparse.ArgumentParser:
 def _run(verb: str, arguments: list[str]) -> int:
     from trainer.cli import verbs  # Here, so that a cluster's script runs without jsonargparse.
 
-    usual = warnings.formatwarning
-
-    def format_warning(message: Any, category: type[Warning], *place: Any) -> str:
-        if issubclass(category, TrainerWarning):  # No line of the user's led here.
-            return f"Warning: {message}\n"
-        return usual(message, category, *place)
-
-    warnings.formatwarning = format_warning  # type: ignore[assignment]
     try:
-        return getattr(verbs, verb)(arguments, VERBS[verb])
+        with errors.plain_warnings():
+            return getattr(verbs, verb)(arguments, VERBS[verb])
     except KeyboardInterrupt:
         return 130
     except workers.WorkerLost as error:
-        _fail(str(error))
+        errors.show(str(error))
         return exits.LOST_WORKER
-    except _MISTAKES as error:
-        if _passed_through_users_code(error):
+    except Exception as error:
+        if not errors.is_a_mistake(error):
             raise
-        return _fail("\n".join([str(error), *getattr(error, "__notes__", ())]))
-    finally:
-        warnings.formatwarning = usual
-
-
-def _passed_through_users_code(error: BaseException | None) -> bool:
-    """Then a traceback shows them their line."""
-    if error is None:
-        return False
-    for frame, _ in traceback.walk_tb(error.__traceback__):
-        if frame.f_globals.get("__name__", "").partition(".")[0] not in _LIBRARIES:
-            return True
-    return _passed_through_users_code(error.__cause__)
-
-
-def _fail(message: str) -> int:
-    print(f"tf-trainer: error: {masked_text(message)}", file=sys.stderr)
-    return 2
+        errors.show("\n".join([str(error), *getattr(error, "__notes__", ())]))
+        return 2

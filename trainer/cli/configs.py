@@ -82,11 +82,12 @@ def _excess(text: str | bytes) -> str:
         elif isinstance(node, yaml.MappingNode):
             counts["keys"] += len(members)
             keys = collections.Counter(key.value for key, _ in members if isinstance(key, yaml.ScalarNode))
-            for key in (key for key, count in keys.items() if count > 1):
-                return f"is ambiguous: {key!r} is given twice"
+            if repeated := [key for key, count in keys.items() if count > 1]:
+                return f"is ambiguous: {repeated[0]!r} is given twice"
             members = [member for pair in members for member in pair]
-        for what in (what for what, most in _MOST.items() if counts[what] > most):
-            return _too_many(what)
+        for what, most in _MOST.items():
+            if counts[what] > most:
+                return _too_many(what)
         waiting += [(member, counts["levels"] + 1) for member in members]
     return ""
 

@@ -30,7 +30,9 @@ def main(arguments: Sequence[str]) -> int:
     command = [options.script, *options.arguments]
     if options.workers is None:
         join()
-        _run(command)
+        sys.argv = command
+        sys.path[0] = os.path.dirname(os.path.abspath(options.script))
+        runpy.run_path(options.script, run_name="__main__")
         return 0
     if options.workers < 1:
         parser.error("--workers must be at least 1")
@@ -62,12 +64,6 @@ def free_addresses(count: int) -> list[str]:
     with contextlib.ExitStack() as stack:
         servers = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
         return [f"127.0.0.1:{server.getsockname()[1]}" for server in servers]
-
-
-def _run(command: list[str]) -> None:
-    sys.argv = command
-    sys.path[0] = os.path.dirname(os.path.abspath(command[0]))
-    runpy.run_path(command[0], run_name="__main__")
 
 
 def _end_with_launcher(pipe: int) -> None:

@@ -17,13 +17,12 @@ def write(path: str, batches: Iterable[Any]) -> dict[str, tuple[int, ...]]:
     """Gives the shape of each array by its name. The file appears whole or not at all."""
     with files.replacing(path) as scratch, contextlib.ExitStack() as stack:
         columns: dict[str, _Column] = {}
+        folder = os.path.dirname(scratch)  # Beside the file, as the temporary folder may be in memory.
         for batch in batches:
             for place, array in keras.tree.flatten_with_path(batch):
                 name = _name(place)
-                if name not in columns:  # Beside the file, as the temporary folder may be in memory.
-                    columns[name] = _Column(
-                        name, stack.enter_context(tempfile.TemporaryFile(dir=os.path.dirname(scratch)))
-                    )
+                if name not in columns:
+                    columns[name] = _Column(name, stack.enter_context(tempfile.TemporaryFile(dir=folder)))
                 columns[name].add(array)
         with zipfile.ZipFile(scratch, "w") as archive:
             for name, column in columns.items():

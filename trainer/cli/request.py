@@ -19,7 +19,7 @@ from trainer.trainer import Trainer
 
 _FIELDS = attrs.fields_dict(Settings)
 SETTINGS = [name for name in _FIELDS if name != "strategy"]
-_TEXT = ("source", "run_dir", "output", "split", "model", "call", "checkpoint")  # Whatever it looks like.
+_TEXT = ("source", "run_dir", "output", "split", "model", "call", "checkpoint")  # Never parsed as YAML.
 _SWITCH = {"yes": True, "on": True, "no": False, "off": False}
 _TEXT_OR_LIST = ("start_from", "validate_on")
 
@@ -125,14 +125,11 @@ class Request:
     def _refuse_unknown(self, names: Iterable[str]) -> None:
         known = ["config", "source", "module", *self._options, *self._settings]
         for name in names:
-            if name not in known:
-                is_the_modules = name in inspect.signature(self._source[0]).parameters
-                hint = (
-                    f"Did you mean 'module.{name}'?"
-                    if is_the_modules
-                    else migration_hints.hint_for_argument(name, known)
-                )
-                raise ValueError(f"There is no setting {name!r}. {hint}")
+            if name in known:
+                continue
+            if name in inspect.signature(self._source[0]).parameters:
+                raise ValueError(f"There is no setting {name!r}. Did you mean 'module.{name}'?")
+            raise ValueError(f"There is no setting {name!r}. {migration_hints.hint_for_argument(name, known)}")
 
 
 def _setting(name: str, text: str) -> Any:

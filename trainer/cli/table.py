@@ -1,9 +1,9 @@
-"""`tf-trainer runs`: a row for each run, with the settings in which the runs differ and their last and best results."""
+"""`tf-trainer runs`: a row for each run, with the settings that differ, its status, and its last and best results."""
 
 import collections
 import math
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -11,31 +11,26 @@ from tqdm import tqdm
 from trainer.backend import files
 from trainer.checkpoints import directory
 from trainer.history import History, split_and_tag
-from trainer.logs.flat import flatten
+from trainer.logs.flat import flatten, printable
 from trainer.messages import suggest, warn
+from trainer.resuming.state import newest_progress
 
 Row = dict[str, Any]
 _UNINTERESTING = ("run_dir", "progress", "run.compile", "changes")
 
 
-def is_run(path: str) -> bool:
-    return directory.stored_seed(path) is not None
-
-
-def of_runs(folders: list[str], sort: str | None = None) -> str:
+def of_runs(folders: list[str], sort: str | None, width: int | None) -> str:
     paths = list(_runs_in(map(os.path.expanduser, folders)))
     if not paths:
         raise FileNotFoundError(f"There is no run in {' or '.join(folders)}. Give a run_dir, or a folder of them.")
-    histories = [_load(path) for path in paths]
-    settings = [_settings(history) for history in histories]
-    results = [_results(history) for history in histories]
+    settings, results = zip(*map(_load, paths), strict=True)
     columns = ["run", *_differing(settings), *_names(results)]
-    rows = [{"run": history.run_dir} | a | b for history, a, b in zip(histories, settings, results, strict=True)]
+    rows = [{"run": path} | a | b for path, a, b in zip(paths, settings, results, strict=True)]
     if sort is not None:
         if sort not in columns:
             raise ValueError(f"The table has no column {sort!r} to sort by. {suggest(sort, columns)}")
         rows.sort(key=lambda row: _rank(row.get(sort)))
-    return _aligned([columns, *([_cell(row, column) for column in columns] for row in rows)])
+    return _aligned([[column, *(_cell(row, column) for row in rows)] for column in columns], width)
 
 
 def _runs_in(folders: Iterable[str]) -> Iterator[str]:
@@ -47,7 +42,7 @@ def _runs_in(folders: Iterable[str]) -> Iterator[str]:
         if place in seen or (files.is_local(folder) and not os.path.isdir(folder)):
             continue
         seen.add(place)
-        if is_run(folder):
+        if directory.stored_seed(folder) is not None:
             yield folder.rstrip("/")
             continue
         paths = [os.path.join(folder, name) for name in files.entries(folder) if not name.startswith(".")]
@@ -55,12 +50,30 @@ def _runs_in(folders: Iterable[str]) -> Iterator[str]:
         waiting.extend(filter(os.path.islink, paths))
 
 
-def _load(path: str) -> History:
+def _load(path: str) -> tuple[Row, Row]:
+    """The run's settings, and its status with its results."""
     try:
-        return History.load(path)
+        history = History.load(path)
+        return _settings(history), {"status": _status(history)} | _results(history)
     except (OSError, ValueError, RuntimeError) as error:  # One damaged run must not hide the others.
         warn(f"The run in {path} cannot be read: {error}")
-        return History(path)
+        return {}, {}
+
+
+def _status(history: History) -> str | None:
+    """Whether the same `fit` would find the run finished. None where the run saves too little to tell."""
+    given = history.settings.get("trainer", {})
+    if given.get("checkpoint_every") is None:
+        return None
+    loop = newest_progress(history.run_dir)
+    if loop is None or loop.step_hooks_due or loop.epoch_ended or loop.row_steps[-1:] != [loop.step]:
+        return "unfinished"
+    if loop.stopped:
+        return "stopped"
+    has_a_limit = any(map(given.get, ("max_steps", "max_epochs", "max_time")))
+    max_steps, max_epochs = given.get("max_steps"), given.get("max_epochs") if has_a_limit else 1
+    is_at_end = loop.step >= (max_steps or math.inf) or loop.epoch >= (max_epochs or math.inf)
+    return "finished" if is_at_end else "unfinished"
 
 
 def _settings(history: History) -> Row:
@@ -81,19 +94,19 @@ def _results(history: History) -> Row:
     shown = {name: column for name, column in columns.items() if name == "loss" or not validation} | validation
     row: Row = {"time": history.timing.get("total"), "step": history.steps[-1]}
     row |= {name: column[-1] for name, column in shown.items()}
-    judge = next((columns[name] for name in [*(f"{split}_loss" for split in splits), "loss"] if name in columns), None)
-    if judge:
-        best = min(range(len(judge)), key=lambda index: _rank(judge[index]))
+    loss_names = [*(f"{split}_loss" for split in splits), "loss"]
+    if losses := next((columns[name] for name in loss_names if name in columns), None):
+        best = min(range(len(losses)), key=lambda index: _rank(losses[index]))
         row["best_step"] = history.steps[best]
         row |= {f"best_{name}": column[best] for name, column in (validation or shown).items()}
     return row
 
 
-def _names(rows: list[Row]) -> list[str]:
+def _names(rows: Sequence[Row]) -> list[str]:
     return list(dict.fromkeys(name for row in rows for name in row))
 
 
-def _differing(settings: list[Row]) -> list[str]:
+def _differing(settings: Sequence[Row]) -> list[str]:
     found = []
     for name in _names(settings):
         # That SGD has no beta_1 is no difference beyond the optimizer's name.
@@ -120,9 +133,15 @@ def _cell(row: Row, column: str) -> str:
         return f"{value:.5g}"
     if isinstance(value, list):
         value = ",".join(map(str, value))
-    return "".join(letter if letter.isprintable() else repr(letter)[1:-1] for letter in " ".join(str(value).split()))
+    return printable(" ".join(str(value).split()))
 
 
-def _aligned(lines: list[list[str]]) -> str:
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
+def _aligned(columns: list[list[str]], width: int | None) -> str:
+    """Columns that do not fit the width go into further tables, each of which begins with the runs' names."""
+    names, *rest = ([cell.ljust(max(map(len, column))) for cell in column] for column in columns)
+    tables = [names]
+    for column in rest:
+        if width and tables[-1] is not names and len(f"{tables[-1][0]}  {column[0]}") > width:
+            tables.append(names)
+        tables[-1] = [f"{line}  {cell}" for line, cell in zip(tables[-1], column, strict=True)]
+    return "\n\n".join("\n".join(map(str.rstrip, table)) for table in tables)

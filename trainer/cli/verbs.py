@@ -4,6 +4,7 @@ import argparse
 import collections
 import contextlib
 import os
+import shutil
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -11,12 +12,12 @@ from pathlib import Path
 import attrs
 import numpy as np
 
-from trainer import arguments as checked
+from trainer.arguments import to_count
 from trainer.backend import cluster, devices, files
 from trainer.callback import Callback, Run
 from trainer.checkpoints import directory
 from trainer.checkpoints.outputs import CONFIG
-from trainer.cli import configs, launcher, npz, sources, table
+from trainer.cli import configs, errors, launcher, npz, sources, table
 from trainer.cli.request import SETTINGS, Request
 from trainer.logs.console import Console
 from trainer.masking import masked
@@ -38,7 +39,7 @@ _print = Console(True).tell
 
 def fit(arguments: list[str], purpose: str) -> int:
     request = _for_source("fit", arguments, purpose, _OF_FIT)
-    workers = checked.to_count(request.config.get("workers", 1), "workers")
+    workers = to_count(request.config.get("workers", 1), "workers")
     if not request.has("print_config"):
         if workers > 1 and cluster.size() == 1:
             return launcher.launch(workers, ["fit", *arguments])
@@ -55,7 +56,7 @@ def fit(arguments: list[str], purpose: str) -> int:
 
 @attrs.define(eq=False)
 class SaveConfig(Callback):
-    """Stands last among the callbacks, where nothing can refuse the run any more."""
+    """Stands last among the callbacks, so that a run which one of them refuses gets no config."""
 
     _config: configs.Config = attrs.field(repr=False)
 
@@ -123,7 +124,8 @@ def runs(arguments: list[str], purpose: str) -> int:
     parser.add_argument("folders", nargs="*", default=["runs"], help="Runs, or folders of them. (default: runs)")
     parser.add_argument("--sort", metavar="COLUMN", help="Orders the rows by a column, from low to high.")
     options = parser.parse_args(arguments)
-    _print(table.of_runs(options.folders, options.sort))
+    width = shutil.get_terminal_size().columns if sys.stdout and sys.stdout.isatty() else None
+    _print(table.of_runs(options.folders, options.sort, width))
     return 0
 
 
@@ -157,11 +159,11 @@ def _for_run(
     if len(request.words) != len(subjects):
         raise ValueError(f"Name the run's directory, as in `{usage}`.")
     run_dir = os.path.expanduser(request.words[0])
-    if not table.is_run(run_dir):
+    if directory.stored_seed(run_dir) is None:
         raise FileNotFoundError(f"There is no run in {run_dir}. Give the run_dir of a fit.")
     own = directory.own_file(run_dir, CONFIG)
-    is_of_use = files.exists(own) and (directory.was_written_by_its_run(own) or not request.has("source"))
-    request.read_configs(*([own] if is_of_use else []))
+    reads_own = files.exists(own) and (directory.was_written_by_its_run(own) or not request.has("source"))
+    request.read_configs(*([own] if reads_own else []))
     if "source" not in request.config:
         raise ValueError(f"{run_dir} has no {CONFIG}. Give --source file.py:Class, and the Module's flags.")
     for name in {"workers", *SETTINGS} - set(_FOR_INFERENCE):
@@ -178,5 +180,5 @@ def _print_yaml(values: configs.Config) -> None:
 
 
 def _show(report: Report) -> int:
-    _print(str(report))
+    _print(errors.without_secrets(str(report)))
     return 0 if report.ok else 1

@@ -11,6 +11,7 @@ from trainer import tracebacks
 from trainer.backend import seeds
 from trainer.callback import Callback
 from trainer.data.stream import checksum
+from trainer.masking import masked_text
 from trainer.messages import TrainerWarning
 from trainer.model import built
 from trainer.module import Module
@@ -38,7 +39,7 @@ def verify(settings: Settings, make_module: Callable[[], Module]) -> Report:
         name = type(trials.new_module()).__name__
         comparisons = _Comparisons(trials)
         comparisons.make_all()
-    problems = list(dict.fromkeys(comparisons.problems))
+    problems = list(dict.fromkeys(map(masked_text, comparisons.problems)))
     return Report(name, problems, notes + comparisons.notes, f"no problems found in runs {comparisons.summary}.")
 
 
