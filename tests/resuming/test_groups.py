@@ -54,7 +54,7 @@ def test_a_group_that_was_thawed_is_no_change_and_does_not_bar_a_branch_with_oth
 
     options = {"callbacks": [Lambda(on_start=thaw, on_step=thaw)], **QUICK}
     for steps in (2, 3):
-        fit(module := Three(), run_dir="a", max_steps=steps, optimizer=groups("a", momentum=0), **options)
+        fit(module := Three(), run_dir="a", max_steps=steps, optimizer=groups("a", momentum=0.0), **options)
     assert weights(module) == approx([0.2, 2 * (1 + 1.5 + 1.75), 3 * (1 + 1.5 + 1.75)])
     fit(branch := Three(), run_dir="b", start_from="a", max_steps=4, optimizer=groups("c"), **QUICK)
     assert weights(branch) - weights(module) == approx([1, 2, 0.3], abs=1e-5)
