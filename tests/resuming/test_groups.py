@@ -33,9 +33,7 @@ def groups(layer, rate=0.1, momentum=0.5):
 def test_a_resume_refuses_other_groups_and_a_branch_starts_their_momentum_afresh():
     fit(Three(), run_dir="a", max_steps=1, optimizer=groups("b"), **QUICK)
     before = files("a")
-    with pytest.raises(
-        ValueError, match=r"was \[\[0, 2\], \[1\]\] and is now \[\[0, 1\], \[2\]\].*start_from"
-    ):
+    with pytest.raises(ValueError, match=r"was \[\[0, 2\], \[1\]\] and is now \[\[0, 1\], \[2\]\].*start_from"):
         fit(Three(), run_dir="a", max_steps=2, optimizer=groups("c"), **QUICK)
     assert files("a") == before
     fit(branch := Three(), run_dir="b", start_from="a", max_steps=2, optimizer=groups("c"), **QUICK)
