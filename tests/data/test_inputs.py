@@ -179,6 +179,8 @@ def test_arrays_that_stream_from_the_host_give_the_same_bits(mode, monkeypatch):
         ((pd.Series(pd.date_range("2020", periods=5)), Y), "datetime64"),
         (([[1.0], [1.0, 2.0]], [1, 2]), "differ in shape"),
         ((["a", None], [1, 2]), "NoneType, str"),
+        (([np.nan, "a"], [1, 2]), "float, str"),
+        (([["a"], ["b", "c"]], [1, 2]), "differ in shape"),
         ((np.ma.masked_equal(X, 7), Y), "masked array"),
         ([Y, Y], "rows or separate inputs"),
         (Dataset.from_tensor_slices((X, Y)), "never batched"),

@@ -1,14 +1,15 @@
 """Examples as users hold them (NumPy, tensors, lists, pandas, Arrow, polars), as NumPy arrays of one length."""
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+import numbers
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import keras
 import numpy as np
 import tensorflow as tf
 
-_FEW = 8  # A list of more arrays than this is taken for rows: no model has so many inputs of one shape.
+MAX_PARTS = 8  # A longer list is data, and not the parts of a batch, unless the lengths of other parts say so.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,7 +25,7 @@ class Rules:
         return dtype
 
     def first_nan(self, values: np.ndarray) -> np.ndarray | None:
-        """Its index, if there is one and none is allowed."""
+        """The index of the first NaN, unless NaN is allowed."""
         if not self.allow_nan and values.dtype.kind == "f" and values.size and np.isnan(values.min()):
             return np.argwhere(np.isnan(values))[0]
         return None
@@ -38,7 +39,7 @@ class Column:
     array: np.ndarray
     rules: Rules
     labels: list[str]
-    """Those of its columns, if it was a DataFrame."""
+    """The column labels, if it was a DataFrame."""
 
     def __len__(self) -> int:
         return len(self.array)
@@ -56,20 +57,18 @@ class Column:
         return values
 
 
-Other = Callable[[Any, str], Any]
-"""(a value, its name) -> what stands for it in the result. None leaves it to become a `Column`."""
-
-
-def convert(data: Any, name: str, rules: Rules, other: Other) -> Any:
-    """The same tuples and dicts, with a `Column` for each dense array."""
-    known = {len(leaf) for leaf in leaves(data) if is_dense(leaf) and not _is_list_of_arrays(leaf)}
+def convert(data: Any, name: str, rules: Rules, special: Callable[[Any, str], Any]) -> Any:
+    """The same tuples and dicts, with `special(leaf, name)` for each leaf, or a `Column` where that returns None."""
+    dense = list(filter(is_dense, _leaves(data)))
+    lengths = {len(leaf) for leaf in dense if not _is_list_of_arrays(leaf)}
+    lengths = lengths or {len(leaf) for leaf in dense if len(leaf) > MAX_PARTS}
 
     def one(data: Any, name: str) -> Any:
         if isinstance(data, Mapping):
             return {key: one(value, f"{name}[{key!r}]") for key, value in data.items()}
-        if isinstance(data, tuple) or (_is_list_of_arrays(data) and not _holds_rows(data, name, known)):
+        if isinstance(data, tuple) or (_is_list_of_arrays(data) and _are_inputs(data, name, lengths)):
             return like_tuple(data, [one(value, f"{name}[{i}]") for i, value in enumerate(data)])
-        if (found := other(data, name)) is not None:
+        if (found := special(data, name)) is not None:
             return found
         return Column(name, to_array(data, name, rules.allow_nan), rules, list(map(str, _frame_columns(data) or ())))
 
@@ -80,12 +79,10 @@ def like_tuple(original: Any, members: list[Any]) -> tuple:
     return type(original)(*members) if hasattr(original, "_fields") else tuple(members)
 
 
-def leaves(data: Any) -> Iterator[Any]:
-    if isinstance(data, Mapping | tuple):
-        for member in data.values() if isinstance(data, Mapping) else data:
-            yield from leaves(member)
-    else:
-        yield data
+def _leaves(data: Any) -> list[Any]:
+    if not isinstance(data, Mapping | tuple):
+        return [data]
+    return [leaf for member in (data.values() if isinstance(data, Mapping) else data) for leaf in _leaves(member)]
 
 
 def is_dense(value: Any) -> bool:
@@ -97,16 +94,22 @@ def is_dense(value: Any) -> bool:
     return len(getattr(value, "shape", [None])) > 0
 
 
+def is_text(array: np.ndarray) -> bool:
+    return all(isinstance(item, str | bytes) for item in array.flat)
+
+
 def _is_list_of_arrays(value: Any) -> bool:
-    return isinstance(value, list) and 0 < len(value) <= _FEW and all(getattr(v, "ndim", 0) > 0 for v in value)
+    return isinstance(value, list) and bool(value) and all(getattr(each, "ndim", 0) for each in value[:MAX_PARTS])
 
 
-def _holds_rows(arrays: list[Any], name: str, known: set[int]) -> bool:
-    """Tells a few rows from Keras's list of inputs."""
-    if known:  # Where both readings fit, as with two inputs in a batch of two rows, Keras's wins.
-        return len(arrays) in known and not all(len(array) in known for array in arrays)
+def _are_inputs(arrays: list[Any], name: str, lengths: set[int]) -> bool:
+    """Tells Keras's list of inputs from a list of rows, by the `lengths` of the other parts."""
+    if lengths and len(arrays) > MAX_PARTS:
+        return len(arrays) not in lengths and all(len(array) in lengths for array in arrays)
+    if lengths:  # Where both readings fit, as with two inputs in a batch of two rows, Keras's wins.
+        return len(arrays) not in lengths or all(len(array) in lengths for array in arrays)
     if len({tuple(array.shape) for array in arrays}) > 1:
-        return False
+        return True
     raise ValueError(
         f"{name} is a list of {len(arrays)} arrays, which could be rows or separate inputs. "
         "Use np.stack(...) for rows, or a tuple for inputs."
@@ -127,8 +130,8 @@ def to_array(value: Any, name: str, allow_nan: bool) -> np.ndarray:
     if np.ma.is_masked(value):
         raise TypeError(f"{name} is a masked array. Return value.filled(0) and the mask, and use the mask in Weighted.")
     try:
-        array = value if isinstance(value, np.memmap) else np.asarray(value)
-        if array.dtype == object and not all(isinstance(item, str | bytes) for item in array.flat):
+        array = value if isinstance(value, np.memmap) else as_array(value)
+        if array.dtype == object and not is_text(array):
             return _from_objects(array, name)
     except ValueError as error:
         raise ValueError(
@@ -139,12 +142,29 @@ def to_array(value: Any, name: str, allow_nan: bool) -> np.ndarray:
     return array.astype(object) if array.dtype.kind in "UST" else array
 
 
+def as_array(value: Any) -> np.ndarray:
+    """As `np.asarray`, but Python's text stays objects.
+
+    NumPy's own strings drop trailing zero bytes, turn the numbers beside them into text, and are all padded to the
+    longest.
+    """
+    first = value
+    while type(first) in (list, tuple) and first:
+        first = first[0]
+    if type(first) not in (str, bytes):
+        array = np.asarray(value)
+        if array.dtype.kind not in "US" or not isinstance(first, numbers.Number):
+            return array
+    return np.array(value, object)
+
+
 def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
+    """Numbers, or rows such as a Series of lists has."""
     array = np.array(objects.tolist())
-    if array.dtype.kind not in "biufc":
-        kinds = ", ".join(sorted({type(item).__name__ for item in objects.flat}))
-        raise TypeError(f"{name} holds values of type {kinds}. Make them all numbers or all strings, with no None.")
-    return array
+    if array.dtype.kind in "biufc" or is_text(array := np.array(objects.tolist(), object)):
+        return array
+    kinds = ", ".join(sorted({type(item).__name__ for item in objects.flat}))
+    raise TypeError(f"{name} holds values of type {kinds}. Make them all numbers or all strings, with no None.")
 
 
 def _frame_columns(value: Any) -> list[Any] | None:

@@ -11,17 +11,16 @@ import tensorflow as tf
 
 from trainer.data import arrays, sparse
 
-_FEW = 8  # A longer list is data, and not the parts of a batch.
-
 
 def batch_tensors(batch: Any, name: str, rules: arrays.Rules) -> Any:
     """A ready-made batch. A scalar in it stays one."""
 
-    def other(value: Any, name: str) -> Any:
+    def sparse_or_scalar(value: Any, name: str) -> Any:
         if sparse.is_sparse(value):
             return sparse.as_tensor(value, rules)
         if isinstance(value, int | float | str | bytes) or getattr(value, "ndim", None) == 0:
-            return tf.constant(arrays.to_array([np.asarray(value).item()], name, True)[0], _scalar_type(value, rules))
+            row = arrays.to_array(arrays.as_array(value)[np.newaxis], name, allow_nan=True)
+            return tf.constant(row.astype(rules.dtype(row.dtype))[0])
         return None
 
     def tensor(leaf: Any) -> Any:
@@ -30,16 +29,11 @@ def batch_tensors(batch: Any, name: str, rules: arrays.Rules) -> Any:
     with tf.device("CPU:0"):
         if type(batch) is tuple and all(map(_is_plain, batch)):  # The usual batch is spared the search for other forms.
             return tuple(tensor(arrays.Column(f"{name}[{i}]", part, rules, [])) for i, part in enumerate(batch))
-        return tf.nest.map_structure(tensor, arrays.convert(_with_tuples(batch), name, rules, other))
+        return tf.nest.map_structure(tensor, arrays.convert(_with_tuples(batch), name, rules, sparse_or_scalar))
 
 
 def _is_plain(part: Any) -> bool:
     return type(part) is np.ndarray and part.dtype.kind in "fiub" and part.ndim > 0
-
-
-def _scalar_type(value: Any, rules: arrays.Rules) -> tf.DType:
-    dtype = np.asarray(value).dtype
-    return tf.string if dtype.kind in "USO" else tf.as_dtype(rules.dtype(dtype))
 
 
 def _with_tuples(batch: Any, is_top: bool = True) -> Any:
@@ -56,7 +50,7 @@ def _with_tuples(batch: Any, is_top: bool = True) -> Any:
 
 def _are_parts(values: list[Any], is_top: bool) -> bool:
     """Whether a list holds the parts of an example or of a batch, and is not itself an array."""
-    if len(values) > _FEW:
+    if len(values) > arrays.MAX_PARTS:
         return False
     if any(isinstance(value, Mapping) or sparse.is_sparse(value) for value in values):
         return True
@@ -71,9 +65,7 @@ def copied(example: Any, is_top: bool = True) -> Any:
         return arrays.like_tuple(example, [copied(part, False) for part in example])
     if isinstance(example, Mapping):
         return {key: copied(value, False) for key, value in example.items()}
-    if isinstance(example, str | bytes):
-        return np.array(example, object)
-    return np.asarray(example).copy()
+    return arrays.as_array(example).copy()
 
 
 class Collator:
@@ -116,7 +108,7 @@ class Collator:
             dtype = self._dtypes.setdefault(path, self._rules.dtype(array.dtype))
         else:
             array = np.stack([value.astype(object) for value in values])
-            dtype = self._dtypes.setdefault(path, np.dtype(object) if _is_text(values[0]) else np.dtype(float))
+            dtype = self._dtypes.setdefault(path, np.dtype(object) if arrays.is_text(values[0]) else np.dtype(float))
         if array.dtype != dtype or dtype.kind == "O":
             for number, value in zip(numbers, values, strict=True):
                 if not _fits(value, dtype):
@@ -134,13 +126,9 @@ class Collator:
         return f"{f'Part {path} of example' if path else 'Example'} {number} of {self._name}"
 
 
-def _is_text(value: np.ndarray) -> bool:
-    return all(isinstance(item, str | bytes) for item in value.flat)
-
-
 def _fits(value: np.ndarray, dtype: np.dtype) -> bool:
     if dtype.kind == "O":
-        return _is_text(value)
+        return arrays.is_text(value)
     if value.dtype.kind not in "biufc":
         return False
     return value.dtype.kind == dtype.kind == "f" or np.array_equal(value.astype(dtype), value)
@@ -153,6 +141,6 @@ def _outline(value: Any) -> str:
 
 
 def tensors(batch: Any) -> Any:
-    """Of a structure of arrays that are ready to be tensors."""
+    """The same structure, with a tensor for each NumPy array."""
     with tf.device("CPU:0"):
         return tf.nest.map_structure(lambda leaf: tf.constant(leaf) if isinstance(leaf, np.ndarray) else leaf, batch)

@@ -15,7 +15,7 @@ class Cursor:
     def __init__(self, source: Source, limit: int | None, may_be_empty: bool) -> None:
         """With a `limit`, each pass is the source's first batches. If those may vary, they are kept in memory."""
         self.place = START
-        """That of the next batch to be read."""
+        """The place of the next batch to be read."""
         self.newest: Batch | None = None
         self._source = source
         self._limit = limit
@@ -101,8 +101,8 @@ class Cursor:
             source.spec = tf.nest.map_structure(with_rows, batch)
             source.batch_size = source.batch_size or _rows(tf.nest.flatten(batch))
         try:
-            tf.nest.assert_same_structure(source.spec, batch, check_types=False)
-        except ValueError:
+            tf.nest.assert_same_structure(source.spec, batch)
+        except (ValueError, TypeError):
             first, this = (tf.nest.map_structure(lambda leaf: leaf.dtype.name, each) for each in (source.spec, batch))
             raise ValueError(
                 f"Batch {self.place.position} of {source.name} has the parts {this}, where the first had {first}. "

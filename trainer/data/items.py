@@ -16,7 +16,7 @@ def has_items(value: Any, name: str) -> bool:
     """Whether its examples must be fetched one by one."""
     if isinstance(value, list):
         return _is_list_of_records(value, name)
-    if isinstance(value, str | bytes | Mapping | tuple) or is_dense(value) or hasattr(value, "__array__"):
+    if isinstance(value, str | bytes | Mapping | tuple | range) or hasattr(value, "__array__"):
         return False
     is_a_stream = any(kind.__name__ == "IterableDataset" for kind in type(value).__mro__)  # PyTorch's may have both.
     return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not is_a_stream
@@ -31,8 +31,8 @@ def _is_list_of_records(values: list[Any], name: str) -> bool:
     has_rows = [is_dense(part) or isinstance(part, Mapping) for part in parts]
     if isinstance(first, Mapping) and not all(has_rows):  # A batch would have rows in every part.
         return True
-    if isinstance(first, tuple) and not any(has_rows):
-        return False
+    if isinstance(first, tuple) and not any(has_rows):  # Text beside a number, such as its label, makes no matrix.
+        return len({isinstance(part, str | bytes) for part in parts}) > 1
     kind = "dicts" if isinstance(first, Mapping) else "pairs" if len(first) == 2 else "tuples"
     columns = (
         "{key: np.stack([each[key] for each in data]) for key in data[0]}"
@@ -80,12 +80,13 @@ class TableColumn(ItemColumn):
         self._first: Any = None
         options = table.format
         self._as_arrays = None
-        if options["type"] in (None, "numpy", "torch", "tensorflow") and not rules.float64:  # It would give float32.
+        keeps_float64 = rules.dtype(np.dtype(float)) == np.float64  # Its NumPy format gives float32.
+        if options["type"] in (None, "numpy", "torch", "tensorflow") and not keeps_float64:
             own = options["format_kwargs"] if options["type"] == "numpy" else {}
             self._as_arrays = table.with_format("numpy", options["columns"], options["output_all_columns"], **own)
 
     def read(self, rows: np.ndarray, reseed: Callable[[int], None] | None = None) -> Any:
-        """Whatever is odd is read again one by one, which names the example."""
+        """Rows that do not match the first batch are read again one by one, which names the bad example."""
         if self._as_arrays is not None and self._first is not None:
             with contextlib.suppress(Exception):
                 return self._like_first(self._as_arrays[rows.tolist()])
@@ -100,7 +101,8 @@ class TableColumn(ItemColumn):
 
     def _like_first(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
         def one(first: np.ndarray, array: np.ndarray) -> np.ndarray:
-            is_same_kind = array.dtype.kind in ("US" if first.dtype.kind == "O" else first.dtype.kind)
+            # Bytes never pass, as NumPy has dropped their trailing zeros.
+            is_same_kind = array.dtype.kind == ("U" if first.dtype.kind == "O" else first.dtype.kind)
             if not is_same_kind or array.shape[1:] != first.shape[1:] or self._rules.first_nan(array) is not None:
                 raise ValueError
             return array.astype(first.dtype, copy=False)
