@@ -62,6 +62,18 @@ def test_any_sequence_of_batch_sizes_reads_each_example_once_a_pass(opened, kind
         assert found[:96] == examples_of(read(with_size(5), 20))
 
 
+@pytest.mark.parametrize("make", [Slices, lambda size: Dataset.range(23).cache().batch(size).repeat()])
+def test_a_resume_just_after_a_batch_that_was_cut_to_fit_repeats_no_row(opened, make):
+    state, found = None, []
+    for size, count in [(4, 1), (3, 1), (3, 2)]:
+        stream = opened(lambda size=size: make(size), batch_size=None, shuffle=False)
+        if state:
+            stream.set_state(state)
+        found += read(stream, count)
+        state = stream.get_state()
+    assert examples_of(found) == list(range(12))
+
+
 @pytest.mark.parametrize("kind", ["arrays", "tf.data"])
 def test_half_the_batch_and_twice_the_accumulation_is_the_same_run(kind):
     def options(size):

@@ -1,11 +1,13 @@
 """Each kind of data trains, validates, predicts and resumes as the same examples in arrays do."""
 
 import itertools
+import json
 import random
 import warnings
 
 import keras
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import tensorflow as tf
@@ -108,6 +110,60 @@ class Counting:
         assert state[0] == b"\xff"
         self.index = state["index"]
         self.rng.setstate(state["rng"])
+
+
+class Permuting:
+    """Draws its order as it begins, and its state is only an index."""
+
+    def __init__(self, noise):
+        self.index, self.noise = 0, noise
+
+    def __iter__(self):
+        order = np.random.permutation(7)
+        while self.index < 7:
+            self.index += 1
+            yield 1000 * order[self.index - 1] + (np.random.randint(self.noise) if self.noise else 0)
+        self.index = 0
+
+    def get_state(self):
+        return self.index
+
+    def set_state(self, index):
+        self.index = index
+
+
+class Sampling(Permuting):
+    def __iter__(self):
+        while self.index < 40:
+            self.index += 1
+            if np.random.random() < 0.5:
+                yield self.index
+        self.index = 0
+
+
+class Resetting(Permuting):
+    def __iter__(self):
+        self.index = 0
+        return self
+
+    def __next__(self):
+        if self.index == 7:
+            raise StopIteration
+        self.index += 1
+        return self.index
+
+
+@pytest.mark.parametrize(("kind", "noise"), [(Permuting, 0), (Permuting, 1000), (Sampling, 0), (Resetting, 0)])
+def test_a_state_outlasts_what_an_iterable_does_as_it_begins(opened, kind, noise):
+    expected, state, found = read(opened(lambda: kind(noise)), 14), None, []
+    for _ in expected:
+        stream = opened(lambda: kind(noise))
+        if state:
+            stream.set_state(state)
+        found += read(stream, 1)
+        state = json.loads(json.dumps(stream.get_state()))
+        stream.close()
+    assert found == expected
 
 
 def with_own_rng():
@@ -243,6 +299,7 @@ def read_all(stream):
     [
         ([(X[0], 1)], "look like one example.*batch_size"),
         ([(X, Y), (X, Y, Y)], "Batch 1 .* has the parts"),
+        ([{"x": X, "y": Y}, {"x": X, "weight": Y}], "Batch 1 .* has the parts"),
         ([(X, Y), (X, Y.astype(int))], "Keep to one type"),
     ],
 )
@@ -262,6 +319,42 @@ def test_a_list_of_records_and_text_and_a_buffer_that_is_filled_again(opened):
     assert (batch["word"].numpy().tolist(), batch["count"].numpy().tolist()) == ([b"a", "é\0".encode()], [0, 1])
     buffer = np.zeros(1)
     assert read(opened(lambda: Items(2, lambda i: np.add(0, i, out=buffer)), "val"), 1) == [[[0], [1], "end"]]
+
+
+RECORDS = [b"a\0", b"\0\0", b"bc\0"]  # A serialized tf.train.Example often ends so.
+
+
+@pytest.mark.parametrize(
+    "data",
+    [lambda: RECORDS, lambda: iter([RECORDS]), lambda: Items(1, lambda _: RECORDS), lambda: pd.Series([RECORDS])],
+    ids=["a list", "a generator", "by index", "a Series of lists"],
+)
+def test_bytes_keep_their_trailing_zeros(opened, data):
+    assert opened(data, "val", batch_size=None).peek().numpy().ravel().tolist() == RECORDS
+
+
+def test_a_list_of_texts_with_their_labels_is_examples(opened):
+    texts, labels = opened(lambda: [("good", 1), ("bad", 0)], "val").peek()
+    assert (texts.numpy().tolist(), labels.numpy().tolist()) == ([b"good", b"bad"], [1, 0])
+
+
+@pytest.mark.parametrize("wrap", [lambda batch: batch, lambda batch: iter([batch])], ids=["arrays", "a generator"])
+def test_a_long_list_is_inputs_or_rows_as_the_targets_say(opened, wrap):
+    matrix = np.arange(60).reshape(12, 5)
+    inputs, _ = opened(lambda: wrap((list(matrix), np.ones(5))), "val", batch_size=None).peek()
+    assert isinstance(inputs, tuple) and np.array_equal(inputs, matrix)
+    rows, _ = opened(lambda: wrap((list(matrix), np.ones(12))), "val", batch_size=None).peek()
+    assert np.array_equal(rows.numpy(), matrix)
+
+
+def test_scalars_in_a_ready_made_batch_stay_scalars(opened):
+    class Mixed(Sorted):
+        def __getitem__(self, index):
+            return X, 1, 0.5, True, b"a\0", np.float16(2), np.str_("b")
+
+    _, *scalars = opened(Mixed, batch_size=None).peek()
+    assert [each.numpy() for each in scalars] == [1, 0.5, True, b"a\0", 2, b"b"]
+    assert [each.dtype.name for each in scalars] == ["int64", "float32", "bool", "string", "float16", "string"]
 
 
 def test_ragged_rows_of_any_depth(opened):

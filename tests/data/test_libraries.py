@@ -114,6 +114,33 @@ def test_each_epoch_has_a_new_order(opened, kind):
     assert sorted(first) == sorted(second) == list(range(11)) and first != second
 
 
+def split_stream():
+    rows = stream_of_ids(2).shuffle(seed=0, buffer_size=11)
+    return rows.skip(4), [row["id"] for row in rows.take(4)]
+
+
+def split_grain():
+    rows = shuffled()
+    return rows[4:].map(int), [rows[index] for index in range(4)]
+
+
+@pytest.mark.parametrize("split", [split_stream, split_grain])
+def test_a_split_of_a_shuffled_dataset_does_not_leak_in_later_epochs(opened, split):
+    train, held_out = split()
+    for batch in read(opened(lambda: train, batch_size=7), 4):
+        assert sorted(batch[:-1] + held_out) == list(range(11))
+
+
+def test_a_grain_split_still_gets_a_new_order_in_each_epoch(opened):
+    assert len(set(map(tuple, read(opened(lambda: split_grain()[0], batch_size=7), 3)))) == 3
+
+
+def test_a_column_of_bytes_keeps_its_trailing_zeros(opened):
+    rows = [bytes([index, 0]) for index in range(6)]
+    stream = opened(lambda: datasets.Dataset.from_dict({"record": rows}), "val")
+    assert examples_of(read(stream, 3)) == [*rows, "end"]
+
+
 def test_grain_resumes_without_reading_also_where_it_makes_the_batches():
     reads = []
 

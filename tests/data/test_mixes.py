@@ -92,6 +92,24 @@ def test_a_cache_that_is_repeated_resumes_within_one_round(opened, batches_first
     assert read(resumed, 20) == expected
 
 
+@pytest.mark.parametrize("reshape", [lambda x: tf.concat([x, x], 0), lambda x: x[x != 5]], ids=["more", "fewer"])
+def test_a_map_that_changes_the_rows_of_a_batch_does_not_move_the_place(opened, reshape):
+    def data():
+        return Dataset.range(99).cache().repeat().batch(2).map(reshape)
+
+    expected = [batch.tolist() for batch in data().take(15).as_numpy_iterator()]
+    assert examples_of(in_turns(opened, [data] * 3, 5)) == expected
+
+
+def test_a_mix_of_caches_that_is_down_to_one_source_resumes_with_no_warning(opened):
+    def data(*weights):
+        sources = [Dataset.range(first, first + 99).cache().repeat() for first in (0, 100)]
+        return Dataset.sample_from_datasets(sources, weights).batch(2)
+
+    rows = np.ravel(in_turns(opened, [lambda: data(0.5, 0.5), *[lambda: data(1.0, 0.0)] * 2], 10))
+    assert rows[rows < 100].tolist() == list(range((rows < 100).sum()))
+
+
 def noisy(rows):
     return rows.map(lambda x: tf.cast(x, tf.float32) + tf.random.uniform([]), 2)
 

@@ -1,5 +1,6 @@
 """A stream's state leads back to the very batches, however far the reader had got and however it ended."""
 
+import gc
 import threading
 import warnings
 
@@ -54,6 +55,28 @@ def test_every_place_is_found_again(opened, source):
         resumed.set_state(states[place])
         assert read(resumed, 5) == expected[place : place + 5], place
         resumed.close()
+
+
+def test_an_interleave_that_may_lose_its_order_keeps_it(opened):
+    def rows(first):  # The first is slow.
+        gaps = tf.cast(first == 0, tf.int64) * 2000 + 1
+        return Dataset.range(4 * gaps).filter(lambda row: row % gaps == 0).map(lambda row: first + row // gaps)
+
+    def data():
+        return Dataset.range(0, 8, 4).interleave(rows, 2, num_parallel_calls=2, deterministic=False).batch(8)
+
+    assert read(opened(data), 1) == [[0, 4, 1, 5, 2, 6, 3, 7, "end"]]
+
+
+def test_a_pass_that_has_begun_outlasts_a_resume_and_the_garbage_collector(opened):
+    def data():
+        return generated(lambda: range(6)).batch(1)
+
+    read(stream := opened(data), 1)
+    (resumed := opened(data)).peek()
+    resumed.set_state(stream.get_state())
+    gc.collect()
+    assert read(resumed, 5) == [[1], [2], [3], [4], [5, "end"]]
 
 
 def test_good_batches_come_before_the_very_exception_and_a_resume_goes_on_there(opened):

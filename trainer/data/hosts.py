@@ -33,22 +33,19 @@ class Hosts:
         return whole(self._team.gather([shard.length, shard.batch_size, shard.endless], "the opening of its shard"))
 
     def agree(self, batches: list[Batch]) -> Agreed:
-        return agreed(self._exchange(offer(batches)), self._replicas_a_host, self._name)
+        offers = self._team.gather(offer(batches), "the next page")
+        for worker, theirs in zip(self._team.names, offers, strict=True):
+            if isinstance(theirs, str):
+                raise WorkerError(f"{self._name} cannot be read on: {worker} met {theirs}.")
+        return agreed(offers, self._replicas_a_host, self._name)
 
     def tell_of(self, error: BaseException) -> None:
         """In place of `agree`, so that all the workers stop at the same step."""
         self._team.gather(f"{error!r:.300}", "the next page")
 
-    def _exchange(self, ours: Any) -> list[Any]:
-        offers = self._team.gather(ours, "the next page")
-        for worker, theirs in zip(self._team.names, offers, strict=True):
-            if isinstance(theirs, str):
-                raise WorkerError(f"{self._name} cannot be read on: {worker} met {theirs}.")
-        return offers
-
 
 def whole(shards: Sequence[Sequence[Any]]) -> tuple[int | None, int | None, bool]:
-    """From each shard's length, batch size and endlessness, those of all together."""
+    """Combines the shards' (length, batch size, endless) into those of the whole data."""
     lengths, sizes, endless = zip(*shards, strict=True)
     return None if None in lengths else max(lengths), None if None in sizes else sum(sizes), any(endless)
 

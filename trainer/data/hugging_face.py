@@ -1,5 +1,6 @@
-"""The traps of a Hugging Face `IterableDataset`."""
+"""The traps of a Hugging Face `IterableDataset`. No public name tells of its stages."""
 
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -8,10 +9,24 @@ def is_stream(data: Any) -> bool:
 
 
 def has_shuffle_buffer(data: Any) -> bool:
-    """Its state leaves that buffer out, so loading it would drop those examples. No public name tells of one."""
+    """Its state leaves that buffer out, so loading it would drop those examples."""
+    return any("BufferShuffled" in type(stage).__name__ for stage in _stages(data))
 
-    def search(stage: Any) -> bool:
-        inner = [getattr(stage, "ex_iterable", None), *getattr(stage, "ex_iterables", ())]
-        return "BufferShuffled" in type(stage).__name__ or any(search(each) for each in inner if each is not None)
 
-    return search(getattr(data, "_ex_iterable", None))
+def takes_epochs(data: Any) -> bool:
+    """Whether any object has a `set_epoch` that is safe to call.
+
+    That of a stream also reseeds a shuffle before a `take` or `skip`, so the splits made by those would leak.
+    """
+    cuts = [stage for stage in _stages(data) if type(stage).__name__.startswith(("Take", "Skip"))]
+    splits_at_random = any(hasattr(stage, "shift_rngs") for cut in cuts for stage in _stages(cut))
+    return hasattr(data, "set_epoch") and not splits_at_random
+
+
+def _stages(data: Any) -> Iterator[Any]:
+    """All that feed a stream, or one of its stages."""
+    inputs = [getattr(data, name, None) for name in ("_ex_iterable", "ex_iterable")]
+    for stage in [*inputs, *getattr(data, "ex_iterables", ())]:
+        if stage is not None:
+            yield stage
+            yield from _stages(stage)

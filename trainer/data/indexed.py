@@ -8,8 +8,9 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.backend import seeds
-from trainer.data import collate, examples, items, sparse
+from trainer.data import collate, items, sparse
 from trainer.data.arrays import Rules, convert
+from trainer.data.examples import checksum_of
 from trainer.data.order import Order
 from trainer.data.pytorch import TorchRng
 from trainer.data.sharded import Shard
@@ -20,12 +21,12 @@ from trainer.data.stream import FIRST_ROWS, checksum
 def columns(data: Any, name: str, rules: Rules) -> Any:
     """The same tuples and dicts, with a column for each array or collection. All have one row per example."""
 
-    def other(value: Any, name: str) -> Any:
+    def sparse_or_items(value: Any, name: str) -> Any:
         if sparse.is_sparse(value):
             return sparse.column(value, name, rules)
         return items.column(value, name, rules) if items.has_items(value, name) else None
 
-    result = convert(data, name, rules, other)
+    result = convert(data, name, rules, sparse_or_items)
     lengths = {column.name: len(column) for column in tf.nest.flatten(result)}
     if len(set(lengths.values())) > 1:
         listed = ", ".join(f"{key} has {length}" for key, length in lengths.items())
@@ -36,6 +37,8 @@ def columns(data: Any, name: str, rules: Rules) -> Any:
 
 
 class Indexed(Source):
+    uses_batch_size = True
+
     def __init__(self, structure: Any, name: str, seed: int, training: bool, order: Order, own: Shard) -> None:
         """`structure` is from `columns`. `own` is the part of each batch that this host loads."""
         super().__init__(name, seed, training)
@@ -81,8 +84,8 @@ class Indexed(Source):
         return Description(
             caveats=[caveat] if self.noisy else [],
             identity={"shuffle": self._order.shuffle},
-            checksum=self._checksum,
-            fingerprint=lambda: zlib.crc32(repr((self._order.count, self._checksum())).encode()),
+            checksum=lambda: checksum_of(self._columns),
+            fingerprint=lambda: zlib.crc32(repr((self._order.count, checksum_of(self._columns))).encode()),
             first_rows=self._first_rows,
         )
 
@@ -93,9 +96,9 @@ class Indexed(Source):
         with self._torch.turn():
             if not self._draws:
                 self._reseed(int(rows[0]))
-                undrawn = seeds.position(), self._torch.position()
+                undrawn = self._torch.all_positions()
                 batch = self._read(rows)
-                self._draws = (seeds.position(), self._torch.position()) != undrawn
+                self._draws = self._torch.all_positions() != undrawn
                 if not self._draws:
                     return batch
             return self._read(rows, self._reseed)
@@ -118,9 +121,6 @@ class Indexed(Source):
         if self._has_items and is_dense:  # Reading an example again shows randomness that seeding does not reach.
             again = collate.tensors(self._load(rows[:1]))
             self.noisy = checksum(again) != checksum([leaf[:1] for leaf in leaves])
-
-    def _checksum(self) -> int | None:
-        return examples.checksum_of(self._columns)
 
     def _first_rows(self) -> list[np.ndarray]:
         with seeds.borrowed(self._seed):

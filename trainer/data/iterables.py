@@ -6,6 +6,7 @@ It gives batches, or with a batch size examples. It resumes by its own state, or
 import contextlib
 import copy
 import dataclasses
+import inspect
 import math
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
@@ -13,11 +14,13 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from trainer.backend import seeds
 from trainer.data import arrays, collate, grain, hugging_face, items, own_state, pytorch, sparse
 from trainer.data.source import Description, Place, Source
-from trainer.data.stream import FIRST_ROWS
+from trainer.data.stream import first_rows
 
 _END = object()
+_Begun = tuple[Iterator[Any], own_state.Stateful | None]
 
 
 def is_iterable(data: Any, name: str) -> bool:
@@ -27,13 +30,6 @@ def is_iterable(data: Any, name: str) -> bool:
     if isinstance(data, str | bytes | Mapping | tuple | list | range | set) or hasattr(data, "__array__"):
         return False
     return isinstance(data, Iterable) and not sparse.is_sparse(data) and not items.has_items(data, name)
-
-
-def makes_batches(data: Any) -> bool:
-    """Whether it is known to, so that a batch size is meant for another split."""
-    if pytorch.is_loader(data):
-        return data.batch_sampler is not None
-    return grain.is_dataset(data) and grain.has_stage(data, "Batch")
 
 
 class IterableSource(Source):
@@ -50,15 +46,16 @@ class IterableSource(Source):
         """`reopen` makes the data anew, for one that can be read only once."""
         super().__init__(name, seed, training)
         self._data, self._reopen = data, reopen
-        self.batch_size = self.usual_rows = batch_size
-        self._collator = collate.Collator(name, rules) if batch_size else None
+        self.uses_batch_size = bool(batch_size) and not _makes_batches(data)
+        self.batch_size = self.usual_rows = batch_size if self.uses_batch_size else None
+        self._collator = collate.Collator(name, rules) if self.uses_batch_size else None
         self._rules = dataclasses.replace(rules, allow_nan=True)  # A ready-made batch may mark missing targets so.
         self.endless = grain.is_dataset(data) and grain.is_endless(data)
         if (length := _length(data)) is not None:
-            self.length = math.ceil(length / (batch_size or 1))
+            self.length = math.ceil(length / (self.batch_size or 1))
         self._loader = pytorch.LoaderEpochs(data) if pytorch.is_loader(data) else None
         self._torch = pytorch.TorchRng()
-        self._uses_state = training and not (hugging_face.is_stream(data) and hugging_face.has_shuffle_buffer(data))
+        self._uses_state = training and not hugging_face.has_shuffle_buffer(data)
         self._passes_begun = 0
         self._state: dict[str, Any] | None = None  # After the newest batch.
         self._to_load: dict[str, Any] | None = None
@@ -67,24 +64,36 @@ class IterableSource(Source):
 
     def begin_pass(self, number: int) -> None:
         if number and isinstance(self._data, Iterator) and self._reopen:
-            self._data = self._reopen()
+            with seeds.left_as_found():
+                self._data = self._reopen()
 
     def read(self, start: Place) -> Generator[Any, None, None]:
         saved, self._to_load = self._to_load, None
-        with self._torch.turn():
-            self._catch_up(start.passes)
-            iterator, stateful = self._begin(start.passes, saved)
         passes, position, examples = start
+        with self._torch.turn():
+            self._catch_up(passes)
+            iterator, stateful = self._begin_a_batch_early(passes, saved) or self._begin(passes, saved)
+            previous, undrawn = saved, self._torch.all_positions()
+            if not saved and stateful and inspect.isgenerator(iterator):
+                with contextlib.suppress(Exception):  # It may have no state until it has begun.
+                    previous = {"own": stateful.save()}
+        draws_at_start = bool(saved and "previous" in saved)
         has_ended = bool(saved and saved["ended"])
         while not has_ended:
             with self._torch.turn():
                 if stateful and position:  # Its state does not hold the global RNGs.
                     self._reseed(passes, position)
                 batch, has_ended = self._next_batch(iterator, Place(passes, position, examples))
+                if previous and not position:
+                    draws_at_start = self._torch.all_positions() != undrawn
             if batch is None:
                 return
-            position, examples = position + 1, examples + self._rows(batch)
-            self._state = stateful and self._state_of(stateful, Place(passes, position, examples), has_ended)
+            rows = self._rows(batch)
+            position, examples = position + 1, examples + rows
+            state = stateful and self._state_of(stateful, Place(passes, position, examples), has_ended)
+            if state and previous and draws_at_start:
+                state["previous"] = {"own": previous["own"], "items": rows if self._collator else 1}
+            self._state = previous = state
             yield batch
 
     def get_state(self) -> Any:
@@ -112,7 +121,19 @@ class IterableSource(Source):
         if self._loader:
             self._loader.close()
 
-    def _begin(self, passes: int, saved: dict[str, Any] | None) -> tuple[Iterator[Any], own_state.Stateful | None]:
+    def _begin_a_batch_early(self, passes: int, saved: dict[str, Any] | None) -> _Begun | None:
+        """For a generator that draws as it starts, perhaps its order. That needs the pass's seed, and not the batch's.
+
+        So the last batch is read again under that seed, and dropped. None if that does not lead to the saved state.
+        """
+        if not saved or "previous" not in saved:
+            return None
+        iterator, stateful = self._begin(passes, saved["previous"])
+        for _ in range(saved["previous"]["items"]):
+            next(iterator, None)
+        return (iterator, stateful) if stateful and stateful.is_at(saved["own"]) else None
+
+    def _begin(self, passes: int, saved: dict[str, Any] | None) -> _Begun:
         data, epoch = self._data, passes if self.training else 0
         self._passes_begun = passes + 1
         self._reseed(passes)
@@ -122,15 +143,17 @@ class IterableSource(Source):
             data = copy.copy(data)  # Workers that outlive a pass would keep RNGs that no checkpoint holds.
         if self._loader:
             self._loader.begin(epoch)
-        elif hasattr(data, "set_epoch"):
+        elif hugging_face.takes_epochs(data):
             data.set_epoch(epoch)
         # A state is kept by the iterable, which loads it before it is begun, or else by its iterator.
         stateful = own_state.of(data) if self._uses_state else None
         if saved and stateful:
-            stateful.set(own_state.decoded(saved["own"]))
+            stateful.load(saved["own"])
         iterator = grain.ByIndex(data, epoch) if grain.has_index(data) else iter(data)
+        if saved and stateful and iterator is data and not stateful.is_at(saved["own"]):  # `__iter__` has reset it.
+            stateful.load(saved["own"])
         if self._uses_state and not stateful and (stateful := own_state.of(iterator)) and saved:
-            stateful.set(own_state.decoded(saved["own"]))
+            stateful.load(saved["own"])
         if saved and not stateful:
             raise ValueError(
                 f"{self.name} had a state of its own, and now has none, so its place is lost. Put the data back, or "
@@ -148,29 +171,23 @@ class IterableSource(Source):
 
     def _next_batch(self, iterator: Iterator[Any], place: Place) -> tuple[Any, bool]:
         """Also says whether the iterator has ended."""
-        if self._collator is None:
-            batch = self._next(iterator, f"batch {place.position}")
-            if batch is _END:
-                return None, True
-            return collate.batch_tensors(batch, f"batch {place.position} of {self.name}", self._rules), False
-        size, target = self.batch_size or 1, self._short_batch_at
+        size, target = (self._collator and self.batch_size) or 1, self._short_batch_at
         if target and target.passes == place.passes and target.examples > place.examples:
             size = (target.examples - place.examples) % size or size  # So that a full batch starts at the target.
-        examples = []
-        for number in range(place.examples, place.examples + size):
-            if (example := self._next(iterator, f"example {number}", collate.copied)) is _END:
-                break
-            examples.append(example)
-        numbers = range(place.examples, place.examples + len(examples))
-        return collate.tensors(self._collator.stack(examples, numbers)) if examples else None, len(examples) < size
-
-    def _next(self, iterator: Iterator[Any], what: str, convert: Callable[[Any], Any] | None = None) -> Any:
+        found: list[Any] = []
         try:
-            item = next(iterator, _END)
-            return convert(item) if convert and item is not _END else item
+            while len(found) < size and (item := next(iterator, _END)) is not _END:
+                found.append(collate.copied(item) if self._collator else item)
         except Exception as error:
+            what = f"example {place.examples + len(found)}" if self._collator else f"batch {place.position}"
             error.add_note(f"It was raised by {what} of {self.name}.")
             raise
+        if not found:
+            return None, True
+        if self._collator is None:
+            return collate.batch_tensors(found[0], f"batch {place.position} of {self.name}", self._rules), False
+        numbers = range(place.examples, place.examples + len(found))
+        return collate.tensors(self._collator.stack(found, numbers)), len(found) < size
 
     def _rows(self, batch: Any) -> int:
         leaves = tf.nest.flatten(batch)
@@ -181,14 +198,13 @@ class IterableSource(Source):
                     f"{self.name} gives the shapes {shapes}, which look like one example and not like a batch. "
                     "Give the Trainer a batch_size, and it batches them."
                 )
-            self._first_rows = [leaf[:FIRST_ROWS].numpy() for leaf in leaves if isinstance(leaf, tf.Tensor)]
+            self._first_rows = first_rows(leaves)
         return leaves[0].shape[0]
 
     def _state_of(self, stateful: own_state.Stateful, place: Place, has_ended: bool) -> dict[str, Any] | None:
         with contextlib.suppress(TypeError):  # Then it resumes by reading.
-            own = own_state.encoded(stateful.get())
             size = self.batch_size or place.examples  # The first batch tells it.
-            return {"own": own, "place": list(place), "ended": has_ended, "batch_size": size}
+            return {"own": stateful.save(), "place": list(place), "ended": has_ended, "batch_size": size}
         return None
 
     def _reseed(self, *numbers: int) -> None:
@@ -196,10 +212,17 @@ class IterableSource(Source):
         self._torch.reseed(self.seeds_for(*numbers))
 
 
+def _makes_batches(data: Any) -> bool:
+    """Whether it is known to, so that a batch size is meant for another split."""
+    if pytorch.is_loader(data):
+        return data.batch_sampler is not None
+    return grain.is_dataset(data) and bool(grain.stages(data, "Batch"))
+
+
 def _length(data: Any) -> int | None:
     if grain.is_dataset(data):
         return grain.length(data)
     try:
         return len(data) or None
-    except TypeError:  # As a DataLoader over an IterableDataset raises.
+    except (TypeError, NotImplementedError):  # As a DataLoader over an IterableDataset raises.
         return None

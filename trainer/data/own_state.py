@@ -7,12 +7,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from trainer.data.stream import checksum
+
 _METHODS = (("get_state", "set_state"), ("state_dict", "load_state_dict"))
 
 
 class Stateful(NamedTuple):
     get: Callable[[], Any]
     set: Callable[[Any], Any]
+
+    def save(self) -> Any:
+        return _encoded(self.get())
+
+    def load(self, saved: Any) -> None:
+        self.set(_decoded(saved))
+
+    def is_at(self, saved: Any) -> bool:
+        return checksum(self.save()) == checksum(saved)
 
 
 def of(holder: Any) -> Stateful | None:
@@ -22,16 +33,16 @@ def of(holder: Any) -> Stateful | None:
     return None
 
 
-def encoded(value: Any) -> Any:
+def _encoded(value: Any) -> Any:
     """A copy in which every list begins with the name of its type. It raises TypeError for what has no such form."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping):
         if all(isinstance(key, str) for key in value):
-            return {key: encoded(member) for key, member in value.items()}
-        return ["dict", *([encoded(key), encoded(member)] for key, member in value.items())]
+            return {key: _encoded(member) for key, member in value.items()}
+        return ["dict", *([_encoded(key), _encoded(member)] for key, member in value.items())]
     if type(value) in (list, tuple, set):
-        return [type(value).__name__, *map(encoded, value)]
+        return [type(value).__name__, *map(_encoded, value)]
     if isinstance(value, bytes):
         return ["bytes", value.hex()]
     if isinstance(value, np.ndarray | np.generic) and value.dtype.kind not in "OV":
@@ -41,16 +52,16 @@ def encoded(value: Any) -> Any:
     raise TypeError(f"A checkpoint cannot hold a {type(value).__name__}.")
 
 
-def decoded(value: Any) -> Any:
+def _decoded(value: Any) -> Any:
     match value:
         case dict():
-            return {key: decoded(member) for key, member in value.items()}
+            return {key: _decoded(member) for key, member in value.items()}
         case ["dict", *items]:
-            return {decoded(key): decoded(member) for key, member in items}
+            return {_decoded(key): _decoded(member) for key, member in items}
         case ["bytes", digits]:
             return bytes.fromhex(digits)
         case ["torch", array]:
             return sys.modules["torch"].from_numpy(array.copy())
         case [kind, *members]:
-            return {"list": list, "tuple": tuple, "set": set}[kind](map(decoded, members))
+            return {"list": list, "tuple": tuple, "set": set}[kind](map(_decoded, members))
     return copy.copy(value)

@@ -1,6 +1,5 @@
 """A TPU pod, whose hosts one process drives. Each host holds the rows of its own cores, so none is sent in a step."""
 
-import collections
 from collections.abc import Sequence
 
 import tensorflow as tf
@@ -16,7 +15,7 @@ def host_devices(hardware: Hardware) -> tuple[str, ...]:
         return ()
     cores = map(tf.DeviceSpec.from_string, hardware.strategy.extended.worker_devices)
     cpus = [core.replace(device_type="CPU", device_index=0).to_string() for core in cores]
-    hosts = tuple(collections.Counter(cpus))
+    hosts = tuple(dict.fromkeys(cpus))
     is_regular = cpus == [host for host in hosts for _ in range(len(cpus) // len(hosts))]
     return hosts if is_regular and len(hosts) > 1 else ()
 

@@ -13,7 +13,7 @@ from trainer.backend import seeds
 from trainer.data import arrays, collate
 from trainer.data.order import permutation
 from trainer.data.source import Description, Place, Source, with_rows
-from trainer.data.stream import FIRST_ROWS, checksum, cut, rows
+from trainer.data.stream import checksum, cut, first_rows, rows
 
 _BEGIN, _END = 2**32 - 1, 2**32 - 2  # Stand for the batch's number in the seeds of the two hooks.
 
@@ -25,7 +25,7 @@ class _Pass(NamedTuple):
     is_shuffled: bool
     batch_size: int
     length: int | None
-    is_resized: bool = False
+    is_resized: bool = False  # Whether it is shuffled, and the batch size has changed since.
 
 
 class PySource(Source):
@@ -45,9 +45,7 @@ class PySource(Source):
             raise ValueError(f"{name} is empty: the PyDataset has no batches.")
         self.endless = self.length is None
         self._shuffle = shuffle and not self.endless
-        self._odd_pass: int | None = None  # One that was begun with `shuffle` the other way round.
-        self._resized: _Pass | None = None  # One that was begun with another batch size.
-        self._passes = 0
+        self._pass: _Pass | None = None
         self._hooks_called = 0  # on_epoch_begin and on_epoch_end, in turn.
 
         # Reading a batch twice shows whether it has randomness that seeding does not reach, as none does in threads.
@@ -59,8 +57,7 @@ class PySource(Source):
             raise ValueError(f"{name} gives single values, but a PyDataset's __getitem__ must give a whole batch.")
         self.batch_size = self.usual_rows = int(rows(sample))
         self.spec = tf.nest.map_structure(with_rows, sample)
-        dense = [leaf for leaf in tf.nest.flatten(sample) if isinstance(leaf, tf.Tensor) and leaf.shape.rank]
-        self._first_rows = [leaf[:FIRST_ROWS].numpy() for leaf in dense]
+        self._first_rows = first_rows(sample)
 
     def begin_pass(self, number: int) -> None:
         self._call_hooks(2 * number + 1)
@@ -69,37 +66,35 @@ class PySource(Source):
         self._call_hooks(2 * number + 2)
 
     def read(self, start: Place) -> Generator[Any, None, None]:
-        self._passes = start.passes
-        if self._resized and self._resized.passes == start.passes:
+        begun = self._pass
+        if begun is None or begun.passes != start.passes:
+            begun = _Pass(start.passes, self._shuffle, 0, None)
+        if begun.is_resized:
             self.length = None
-            yield from self._in_old_order(self._resized, start.examples)
+            yield from self._in_old_order(begun, start.examples)
             return
-        self._resized = None
         indices: Iterable[int] = itertools.count(start.position)
         if not self.endless:
             self.length = count = self._dataset.num_batches  # A hook may have changed it.
-            order = permutation(count, self._seed, start.passes).tolist() if self._is_shuffled() else range(count)
+            order = permutation(count, self._seed, start.passes).tolist() if begun.is_shuffled else range(count)
             indices = order[start.position :]
+        self._pass = _Pass(start.passes, begun.is_shuffled, self.batch_size or 1, self.length)
         yield from self._one_by_one(start.passes, indices) if self._workers == 1 else self._in_threads(indices)
 
     def get_state(self) -> Any:
-        begun = self._resized or _Pass(self._passes, self._is_shuffled(), self.batch_size or 1, self.length)
-        return begun._asdict()
+        return self._pass and self._pass._asdict()
 
     def set_state(self, place: Place, state: Any) -> Place | None:
-        """With no state, the pass was begun in the order of the indices."""
+        """A pass is finished in the order in which it was begun. With no state, that is the order of the indices."""
         size = self.batch_size or 1
         begun = _Pass(**state) if state else _Pass(place.passes, False, place.examples // (place.position or 1), None)
         if begun.passes != place.passes or not self.training:
             return place
-        if begun.is_shuffled != self._shuffle:
-            self._odd_pass = place.passes
-        if begun.batch_size in (0, size) and not (begun.is_shuffled and begun.is_resized):
-            return place
-        if begun.is_shuffled:
-            self._resized = begun._replace(is_resized=True)
-            return place
-        return Place(place.passes, place.examples // size, place.examples // size * size)
+        is_resized = begun.is_resized or begun.batch_size not in (0, size)
+        self._pass = begun._replace(is_resized=is_resized and begun.is_shuffled)
+        if is_resized and not begun.is_shuffled:
+            return Place(place.passes, place.examples // size, place.examples // size * size)
+        return place
 
     def rereads(self, before: Place, place: Place) -> bool:
         return True
@@ -110,9 +105,6 @@ class PySource(Source):
             "Seed its randomness from the epoch and the index, or draw from np.random with workers=1"
         )
         return Description(caveats=[caveat] if self.noisy else [], first_rows=lambda: self._first_rows)
-
-    def _is_shuffled(self) -> bool:
-        return self._shuffle != (self._passes == self._odd_pass)
 
     def _in_old_order(self, begun: _Pass, done: int) -> Generator[Any, None, None]:
         """The rest of a shuffled pass after a change of the batch size. Each old batch is cut from the new ones."""

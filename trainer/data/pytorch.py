@@ -2,10 +2,11 @@
 
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 from typing import Any
 
 from trainer.backend import seeds
+from trainer.data import hugging_face
 
 
 class TorchRng:
@@ -34,8 +35,9 @@ class TorchRng:
         if self._generator is not None:
             self._generator.manual_seed(seeds.derived(*numbers))
 
-    def position(self) -> bytes:
-        return b"" if self._generator is None else self._generator.get_state().numpy().tobytes()
+    def all_positions(self) -> Hashable:
+        """Changes whenever this RNG, NumPy's or Python's is drawn from."""
+        return seeds.position(), self._generator and self._generator.get_state().numpy().tobytes()
 
 
 @contextlib.contextmanager
@@ -56,12 +58,12 @@ class LoaderEpochs:
 
     def __init__(self, loader: Any) -> None:
         samplers: list[Any] = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]
-        self._counting = [each for each in (*samplers, loader.dataset) if hasattr(each, "set_epoch")]
+        self._with_epochs = [each for each in (*samplers, loader.dataset) if hugging_face.takes_epochs(each)]
         generators: list[Any] = [getattr(each, "generator", None) for each in (loader, *samplers)]
         self._seeds = {each: each.initial_seed() for each in generators if hasattr(each, "initial_seed")}
 
     def begin(self, number: int) -> None:
-        for each in self._counting:
+        for each in self._with_epochs:
             each.set_epoch(number)
         for generator, seed in self._seeds.items():
             generator.manual_seed(seeds.derived(seed, number) if number else seed)

@@ -13,6 +13,8 @@ from trainer.data.source import START, Batch, Place, Source
 from trainer.data.stream import OtherData, cut
 from trainer.messages import warn
 
+_AFTER_CUT = "after_cut"  # Wraps the source's state after a batch of which only the last rows were taken.
+
 
 @attrs.define(eq=False)
 class Seeker:
@@ -56,6 +58,8 @@ class Seeker:
         place, saved, last = place_in(state), state.get("source"), state.get("last") or {}
         if place == START:
             return place
+        if isinstance(saved, dict) and _AFTER_CUT in saved:  # A source cannot jump to the middle of a batch.
+            saved, last = saved[_AFTER_CUT], {}
         marked, mark = place, state.get("mark")  # Format 1 has the checksum of the next batch.
         if saved and self.source.snapshot:
             saved = self.reader.snapshot = saved | {"failed": state.get("failed", False)}
@@ -69,7 +73,9 @@ class Seeker:
             if self.is_strict and saved:
                 raise OtherData(f"{self.source.name} cannot take the saved state.") from error
             raise
-        if mark is not None and self.reader.ready and self.mark(self.reader.ready[0]) not in (None, mark):
+        ready = self.reader.ready
+        is_reread = ready and self._key(ready[0].place) <= self._key(marked)  # A saved state may lead past it.
+        if mark is not None and is_reread and self.mark(ready[0]) not in (None, mark):
             self._differs(
                 f"{self.source.name} has resumed at the right place, but the batch there is not the one that the "
                 "stopped run had. The data has changed, or it has randomness that does not follow from the seed and "
@@ -143,3 +149,4 @@ def _drop_first_rows(batch: Batch, count: int) -> None:
         batch.leaves = cut(batch.leaves, count, batch.rows)
     batch.place = batch.place._replace(examples=batch.place.examples + count)
     batch.rows = batch.own_rows = batch.rows - count
+    batch.state = {_AFTER_CUT: batch.state}

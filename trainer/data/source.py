@@ -19,12 +19,11 @@ from trainer.backend import seeds
 
 
 class Place(NamedTuple):
+    """How far a source has been read. A run resumes by the count of examples, so its batch size may change."""
+
     passes: int
-    """The whole passes before it,"""
-    position: int
-    """the batches before it in its own pass,"""
-    examples: int = 0
-    """and the examples in those. A run resumes by this count, so its batch size may change."""
+    position: int  # Batches since the start of this pass.
+    examples: int = 0  # Rows in those batches.
 
 
 START = Place(0, 0, 0)
@@ -37,7 +36,7 @@ class OwnRows(NamedTuple):
     numbers: np.ndarray
     """Their indices. None at all where the global batch is too short to reach this host; `batch` is then padding."""
     rows: int
-    """Those of the global batch."""
+    """The size of the global batch."""
 
 
 @attrs.define(eq=False)
@@ -51,7 +50,7 @@ class Batch:
     own_rows: int = 0
     """How many of them are in `leaves`. With none, the leaves are padding."""
     state: Any = None
-    """The source's, just after this batch."""
+    """The source's state just after this batch."""
     numbers: np.ndarray | None = None
     """The index of each row, where examples have one."""
 
@@ -94,6 +93,10 @@ class Source(abc.ABC):
     """Whether two readers that draw the same examples may still see different values."""
     usual_rows: int | None = None
     """This host's rows in a full batch, where the first batch to be read may be a short one."""
+    uses_batch_size = False
+    """Whether the Trainer's `batch_size` makes the batches."""
+    device: str | None = None
+    """Where it must be read, if that is a pod's host."""
 
     snapshot: Callable[[Sequence[Batch], Place], Any] | None = None
     """In place of `get_state`, for a state that is too costly to take with each batch.
@@ -107,7 +110,7 @@ class Source(abc.ABC):
         self.training = training
         self.numbers = seeds.SplitRng()
         self.warnings: collections.deque[str] = collections.deque()
-        """For the training thread to give, as only that knows the user's line."""
+        """Queued for the training thread, whose stack has the user's line."""
         self._seed = seed
 
     @abc.abstractmethod
@@ -143,7 +146,7 @@ class Source(abc.ABC):
         """On the training thread, once the last step of that pass has run."""
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
-        """On the training thread, around hooks, once the reader stands still."""
+        """On the training thread, around hooks, once the reader is idle."""
         return contextlib.nullcontext()
 
     def turn(self) -> contextlib.AbstractContextManager[None]:
@@ -151,10 +154,10 @@ class Source(abc.ABC):
         return self.numbers.turn()
 
     def close(self) -> None:  # noqa: B027
-        """It is called once, and may be stuck for good."""
+        """Called once. Nobody waits long for it, so it may block."""
 
     def seeds_for(self, *numbers: int) -> tuple[int, ...]:
-        """Other ones for each split."""
+        """Seeds that follow from these numbers, and differ from split to split."""
         if self.training:
             return self._seed, *numbers
         return self._seed, *numbers, zlib.crc32(self.name.encode())

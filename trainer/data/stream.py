@@ -16,7 +16,7 @@ FIRST_ROWS = 16
 
 
 class OtherData(Exception):
-    """A saved place is one in other data."""
+    """The saved place belongs to other data."""
 
 
 class HostRows(NamedTuple):
@@ -169,13 +169,13 @@ class Stream(Protocol):
         """At least one batch, and at most `limit`, which must not reach past the next hook: it bounds reading ahead."""
 
     def commit(self) -> None:
-        """Says that no batch taken so far will be called `unread`."""
+        """Promises that `get_state` will not go back past the batches taken so far."""
 
     def finish_pass(self) -> None:
         """Says that the last batch of a training pass has run."""
 
     def hold(self) -> contextlib.AbstractContextManager[None]:
-        """Inside it the data's Python code stands still, at a place that follows from the batches taken."""
+        """Inside it the data's Python code is paused, at a place that follows from the batches taken."""
 
     def caveats(self) -> list[str]:
         """Why a resumed run would not see the very same batches."""
@@ -225,12 +225,18 @@ def cut(batch: Any, start: Any, stop: Any) -> Any:
     return tf.nest.map_structure(one, batch)
 
 
+def first_rows(batch: Any) -> list[np.ndarray]:
+    """A few rows of each dense part."""
+    dense = [leaf for leaf in tf.nest.flatten(batch) if isinstance(leaf, tf.Tensor) and leaf.shape.rank]
+    return [leaf[:FIRST_ROWS].numpy() for leaf in dense]
+
+
 def to_floatx(tensor: Any) -> Any:
     return tf.cast(tensor, keras.config.floatx()) if tensor.dtype == tf.float64 else tensor
 
 
 def checksum(arrays: Any) -> int:
-    """Of any structure of arrays and tensors, sparse and ragged ones too."""
+    """A CRC-32 of any structure of arrays and tensors, sparse and ragged ones too."""
     total = 0
     for array in map(np.asarray, tf.nest.flatten(arrays, expand_composites=True)):
         if array.dtype == object:

@@ -1,6 +1,6 @@
 """A `tf.data.Dataset` as a source of batches that resumes exactly.
 
-`survey` says what a pipeline is made of. `plan`, `copying` and `stateless` make the copy that is read, whose
+`stages` says what a pipeline is made of. `plan`, `copying` and `stateless` make the copy that is read, whose
 randomness all follows from the run's seed. `pipeline` resumes it by a replay, and `saved` by loading its iterator.
 """
 
@@ -11,7 +11,7 @@ from trainer.data.tf_data import iterators, mistakes, probe
 from trainer.data.tf_data.mistakes import advice, warn_of_shuffled_inputs
 from trainer.data.tf_data.pipeline import Pipeline
 from trainer.data.tf_data.saved import SavedPipeline
-from trainer.data.tf_data.survey import Survey
+from trainer.data.tf_data.stages import Survey
 
 __all__ = ["advice", "open_pipeline", "warn_of_shuffled_inputs"]
 

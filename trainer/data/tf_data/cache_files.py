@@ -8,7 +8,6 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
 import tensorflow as tf
 from tqdm import tqdm
@@ -22,7 +21,11 @@ def fill(dataset: tf.data.Dataset) -> None:
         if path and not _is_filled(path) and not stages.is_endless(stage):
             for inner in stages.inputs(stage):
                 fill(inner)
-            _fill(stage, path)
+            with _locked(path):
+                if not _is_filled(path):  # Another process may have done it meanwhile.
+                    title = f"Filling the cache {path}"
+                    for _ in tqdm(iterators.one_pass(stage), title, delay=2, leave=False, disable=None):
+                        pass
 
 
 def fill_split_caches(dataset: tf.data.Dataset) -> None:
@@ -37,19 +40,15 @@ def _is_filled(path: str) -> bool:
     return tf.io.gfile.exists(path + ".index")
 
 
-def _fill(stage: Any, path: str) -> None:
-    can_lock = "://" not in path and os.name == "posix"
-    with _alone(Path(path).parent, os.path.basename(path)) if can_lock else contextlib.nullcontext():
-        if not _is_filled(path):  # Another process may have done it meanwhile.
-            for _ in tqdm(iterators.one_pass(stage), f"Filling the cache {path}", delay=2, leave=False, disable=None):
-                pass
-
-
 @contextlib.contextmanager
-def _alone(folder: Path, name: str) -> Iterator[None]:
-    """Holds a lock that dies with its process. So TensorFlow's own, which does not, is that of a dead one."""
+def _locked(path: str) -> Iterator[None]:
+    """Holds a lock that dies with its process. TensorFlow's lockfile does not, so one found in here is stale."""
+    if "://" in path or os.name != "posix":
+        yield
+        return
     import fcntl
 
+    folder, name = Path(path).parent, os.path.basename(path)
     ours = folder / f"{name}.filling"
     with ours.open("w") as file:
         fcntl.flock(file, fcntl.LOCK_EX)

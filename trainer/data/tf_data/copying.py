@@ -20,12 +20,12 @@ from trainer.data.tf_data.python_code import PythonCode
 from trainer.data.tf_data.stateless import Keyed, Rewriter
 
 Dataset: TypeAlias = tf.data.Dataset
-_plain = tf.autograph.experimental.do_not_convert
+_no_autograph = tf.autograph.experimental.do_not_convert
 from_variant, to_variant = tf.data.experimental.from_variant, tf.data.experimental.to_variant
 _NUMBER = tf.TensorSpec([], tf.int64)
 _NO_END = 2**60
 _ENDLESS_STRIDE = 2**20
-_PASSES_ON_TRUST = 64
+_UNCHECKED_PASSES = 64
 
 
 class Copy:
@@ -34,37 +34,39 @@ class Copy:
         self._rewriter = Rewriter(python)
         self._options = dataset.options()
         self._unseeded = list(filter(stages.is_unseeded, self._plan.uses))
-        self._met: collections.Counter[Any] = collections.Counter()
+        self._uses_so_far: collections.Counter[Any] = collections.Counter()
         self._caches: dict[Any, Dataset] = {}
         self._dataset, self._varies = dataset, self._plan.varies(dataset)
         self._make: Callable[[tf.Tensor], Dataset] | None = None
-        self._same: Dataset | None = None  # For all passes, or for all that come in turn from the first.
-        self._next_in_turn = 0
+        self._reusable: Dataset | None = None  # Serves all passes, or all that come in order from the first.
+        self._next_pass = 0
         if not self._plan.copies(dataset):
-            self._same = dataset
+            self._reusable = dataset
         elif not self._varies:
-            self._same = self._traced(lambda: tf.constant(0, tf.int64))().with_options(self._options)
+            self._reusable = self._traced(lambda: tf.constant(0, tf.int64))().with_options(self._options)
         elif self._plan.has_one_shuffle_a_pass(dataset):
-            self._same = self._traced(lambda: None)().with_options(self._options)
+            self._reusable = self._traced(lambda: None)().with_options(self._options)
         else:
             self._make = self._traced(lambda number: number, _NUMBER)
 
-        for stage in {stage for part in self._plan.left_alone(dataset) for stage in stages.walk(part)}:
+        uncopied = list(self._plan.uncopied(dataset))
+        for stage in {stage for part in uncopied for stage in stages.walk(part)}:
             python.wrap_in_place(stages.python_tokens(stage))
-        own = [part for part in self._plan.left_alone(dataset) if not stages.cache_file(part)]
-        self.users_shuffles = [
-            stage for part in own for stage in stages.walk(part, "Cache") if stages.reshuffles(stage)
-        ]
-        """Those that it could not make again. They count their own passes."""
-        self.has_unseeded_shuffle = any(stages.is_unseeded(stage) for part in own for stage in stages.walk(part))
-        left = {op for part in own for stage in stages.walk(part) for op in stages.ops(stage) & graphs.UNSAVED_RANDOM}
-        self.unseeded_ops = sorted(self._rewriter.unseeded | left)
+        parts = [part for part in uncopied if not stages.cache_file(part)]
+        each_pass = [stage for part in parts for stage in stages.walk(part, "Cache")]
+        every = [stage for part in parts for stage in stages.walk(part)]
+        self.uncopied_shuffles = list(filter(stages.reshuffles, each_pass))
+        """They count their own passes."""
+        self.has_unseeded_shuffle = any(map(stages.is_unseeded, every))
+        self.unseeded_ops = sorted(
+            self._rewriter.unseeded | {op for stage in every for op in stages.ops(stage) & graphs.UNSAVED_RANDOM}
+        )
 
     def of_pass(self, number: int) -> Dataset:
         """Make one iterator of it. TensorFlow takes some milliseconds to optimize a new dataset, so few are made."""
-        if self._same is not None and (number == self._next_in_turn or not self._varies):
-            self._next_in_turn += 1
-            return self._same
+        if self._reusable is not None and (number == self._next_pass or not self._varies):
+            self._next_pass += 1
+            return self._reusable
         self._make = self._make or self._traced(lambda number: number, _NUMBER)
         return self._make(tf.constant(number, tf.int64)).with_options(self._options)
 
@@ -92,11 +94,13 @@ class Copy:
             )
         if stages.is_a(stage, "Cache"):
             return self._cache(stage) if any(map(self._plan.copies, stages.inputs(stage))) else stage
-        is_numbered = stages.is_a(stage, "_Repeat") and (self._plan.varies(stage) or stage in self._plan.changes.given)
+        is_numbered = stages.is_a(stage, "_Repeat") and (
+            self._plan.varies(stage) or stage in self._plan.changes.offsets
+        )
         if is_numbered and stages.cardinality(stage) != 0:
             return self._repeat(stage, number)
         sources = [self._copy(source, number, is_nested) for source in stages.inputs(stage)]
-        if stages.only_hands_on(stage):
+        if stages.is_passthrough(stage):
             return sources[0]
         if stages.has_seeds(stage):
             return self._seeded(stage, sources, number)
@@ -115,25 +119,25 @@ class Copy:
     def _repeat(self, stage: Any, number: tf.Tensor) -> Dataset:
         (source,), count = stages.inputs(stage), int(stages.setting(stage, "count"))
         first = number * (count if count >= 0 else _ENDLESS_STRIDE)
-        done, skipped = divmod(self._plan.changes.given.get(stage, 0), max(stages.cardinality(source), 1))
+        done, skipped = divmod(self._plan.changes.offsets.get(stage, 0), max(stages.cardinality(source), 1))
         numbers = Dataset.range(first + done, first + (count if count >= 0 else _NO_END))
         if count < 0 and stages.cardinality(source) == tf.data.UNKNOWN_CARDINALITY:
             # `repeat` ends if its input is empty, where this would spin for ever.
-            if_any = source.take(1).map(_plain(lambda *_: 0)).batch(2)
-            later = if_any.flat_map(_plain(lambda _: Dataset.range(first + _PASSES_ON_TRUST, first + _NO_END)))
-            numbers = numbers.take(_PASSES_ON_TRUST).concatenate(later)
-        repeated = numbers.flat_map(_plain(lambda inner: self._copy(source, inner, True)))
+            if_any = source.take(1).map(_no_autograph(lambda *_: 0)).batch(2)
+            later = if_any.flat_map(_no_autograph(lambda _: Dataset.range(first + _UNCHECKED_PASSES, first + _NO_END)))
+            numbers = numbers.take(_UNCHECKED_PASSES).concatenate(later)
+        repeated = numbers.flat_map(_no_autograph(lambda inner: self._copy(source, inner, True)))
         return repeated.skip(skipped) if skipped else repeated
 
     def _seeded(self, stage: Any, sources: list[Dataset], number: tf.Tensor) -> Dataset:
-        seeds: Any = [int(stages.setting(stage, name)) for name in ("seed", "seed2")]
+        seeds: Any = stages.seeds(stage)
         if self._plan.reseeds(stage):
             seed = 1 if self._plan.feeds_a_shard(stage) else self._seed  # Each worker has a seed of its own.
             own = (seed, self._unseeded.index(stage) + 1) if stages.is_unseeded(stage) else seeds
             seeds = self._plan.changes.shuffle_seeds.get(stage, own)
         if stages.reshuffles(stage) and number is not None:  # Each use of a stage, as in a zip, begins a pass.
-            seeds = twins.seeds_of_pass(seeds[0], seeds[1], number * self._plan.uses[stage] + self._met[stage])
-            self._met[stage] += 1
+            seeds = twins.seeds_of_pass(seeds[0], seeds[1], number * self._plan.uses[stage] + self._uses_so_far[stage])
+            self._uses_so_far[stage] += 1
         options = {"seed": seeds[0], "seed2": seeds[1], **data_internals.flat_structure(stage.element_spec)}
         if not sources:
             return from_variant(tf.raw_ops.RandomDataset(**options), stage.element_spec)
@@ -151,7 +155,9 @@ class Copy:
     ) -> Dataset:
         is_keyed, functions = self._plan.keys(stage), data_internals.stage_functions(stage)
         if is_keyed:
-            first = twins.first_key(tf.constant(self._seed, tf.int64), number) + self._plan.changes.given.get(stage, 0)
+            first = twins.first_key(tf.constant(self._seed, tf.int64), number) + self._plan.changes.offsets.get(
+                stage, 0
+            )
             sources = [Dataset.zip(sources[0], Dataset.range(first, first + _NO_END))]
         if stages.is_a(stage, "_MapDataset", "_ParallelMapDataset"):
             return self._map(stage, sources[0], arguments, is_nested)
@@ -172,7 +178,7 @@ class Copy:
             arguments["batch_size"] = self._plan.changes.batch_size
         copy = type(stage)(**arguments)
         if is_keyed and stages.is_a(stage, "Filter", "TakeWhile"):
-            return copy.map(_plain(lambda element, key: element))
+            return copy.map(_no_autograph(lambda element, key: element))
         return copy
 
     def _map(self, stage: Any, source: Dataset, arguments: dict[str, Any], is_nested: bool) -> Dataset:
@@ -213,7 +219,7 @@ class Copy:
                 function, name, element if type(element) is tuple else (element,), key
             )
 
-        return _plain(call)
+        return _no_autograph(call)
 
     def _would_be_parallel(self, traced: Any, arguments: dict[str, Any]) -> bool:
         """TensorFlow makes such a map parallel by itself, but not inside a flat_map."""

@@ -8,32 +8,8 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.backend import data_internals, internals
-from trainer.data.tf_data import stages
-from trainer.data.tf_data.survey import Survey
 
 _IGNORE_EXTERNAL_STATE = 1
-
-
-def prefetched(dataset: tf.data.Dataset, survey: Survey) -> tf.data.Dataset:
-    """A saved iterator holds what it has prefetched, which would swell the checkpoints and delay a new mix."""
-    if not stages.is_a(survey.dataset, "Cache"):
-        return dataset.prefetch(2 if survey.saves_its_iterator else tf.data.AUTOTUNE)
-    options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False  # Changing threads costs more than reading a cache.
-    return dataset.with_options(options)
-
-
-def on_demand(dataset: tf.data.Dataset, survey: Survey) -> tf.data.Dataset:
-    """Without the threads that TensorFlow adds unasked, so that a batch is made only when it is read."""
-    options = tf.data.Options()
-    options.experimental_optimization.inject_prefetch = False
-    options.experimental_optimization.map_parallelization = False
-    options.experimental_optimization.map_and_batch_fusion = False
-    if not any(map(stages.has_threads, stages.walk(stages.without_last_prefetch(survey.dataset)))):
-        options.autotune.enabled = False  # It has nothing to tune, and may be slow to stop.
-    if survey.python_is_read_ahead and survey.dataset.options().threading.private_threadpool_size is None:
-        options.threading.private_threadpool_size = 0  # One a core. Paused calls must not hold up the hooks' ops.
-    return dataset.with_options(options)
 
 
 def one_pass(dataset: tf.data.Dataset) -> Generator[list[Any], None, None]:
@@ -92,13 +68,13 @@ def release(holder: list[Any], wait: bool) -> None:
     In TensorFlow 2.22 a dying iterator's autotuner can miss the call to stop, and is then waited for: as long again as
     the iterator has lived, up to a minute. It seldom misses the call of a new thread. `wait` is for an iterator that
     was left in the middle, which may still be running the user's code or holding the lock of a cache file.
+    That may never end, so its thread is a daemon.
     """
-    may_be_stuck = wait
-    thread = threading.Thread(target=holder.clear, name="release iterator", daemon=may_be_stuck)
+    thread = threading.Thread(target=holder.clear, name="release iterator", daemon=wait)
     thread.start()
     if wait:
         thread.join()
 
 
-def handle(iterator: Any) -> tf.Tensor:
-    return tf.nest.flatten(iterator, expand_composites=True)[0]
+def handle(iterator_or_dataset: Any) -> tf.Tensor:
+    return tf.nest.flatten(iterator_or_dataset, expand_composites=True)[0]

@@ -101,9 +101,8 @@ def _retraces(function: Any) -> Iterator[tuple[list[Any], bool]]:
         with seeds.borrowed(number), seeds.lock:
             undrawn = seeds.position()
             try:
-                graph = data_internals.traced_again(function).as_graph_def()
+                graph = data_internals.traced_again(function)
             except Exception:  # What it reads may have changed since the pipeline was made.
                 return
             drew = seeds.position() != undrawn
-        nodes = [*graph.node, *(node for inner in graph.library.function for node in inner.node_def)]
-        yield sorted((node.op, node.attr["value"].SerializeToString()) for node in nodes), drew
+        yield sorted((node.op, node.attr["value"].SerializeToString()) for node in stages.nodes(graph)), drew

@@ -26,7 +26,7 @@ class Mix:
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self.lone_source: Any = None
         """In a pipeline that no longer mixes, the stage that was one of the sources."""
-        self.doubts: list[str] = []
+        self.warnings: list[str] = []
         self._dataset = dataset
         self._saved: dict[str, Any] = {}
         self._set_aside: dict[str, tf.Tensor] = {}  # The places of sources that are left out, in case they come back.
@@ -72,7 +72,7 @@ class Mix:
         places = {name: list(data_internals.state_parts(state)) for name, state in self._set_aside.items()}
         places |= {name: _renamed(before, b"%s[%d]" % (path, index), _ANYWHERE) for index, name in enumerate(old)}
         if any(name not in places for name in self._sources) and not set(old) <= set(self._sources):
-            self.doubts.append("mixes a new or changed source in place of another. It is read from its start.")
+            self.warnings.append("mixes a new or changed source in place of another. It is read from its start.")
         parts = [part for part in before if path not in part.metadata]
         parts += [part for part in now if path in part.metadata and path + b"[" not in part.metadata]
         for index, name in enumerate(self._sources):

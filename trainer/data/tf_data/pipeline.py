@@ -9,6 +9,7 @@ from collections.abc import Generator, Iterator
 from typing import Any
 
 import attrs
+import keras
 import numpy as np
 import tensorflow as tf
 
@@ -20,7 +21,7 @@ from trainer.data.tf_data.copying import Copy
 from trainer.data.tf_data.file_order import FileOrder
 from trainer.data.tf_data.plan import Changes
 from trainer.data.tf_data.python_code import PythonCode
-from trainer.data.tf_data.survey import Survey
+from trainer.data.tf_data.stages import Survey
 from trainer.messages import warn
 
 _SUMMED_VALUES = 1 << 26  # Of a larger array, the checksum takes only some rows.
@@ -47,10 +48,11 @@ class Pipeline(Source):
         self.endless = stages.is_endless(dataset)
         self.length = stages.cardinality(dataset) if stages.cardinality(dataset) >= 0 else None
         self.batch_size = stages.batch_size(dataset)
-        self.varies = survey.is_random or survey.hooks_reach_it or survey.hides_datasets
+        self.varies = survey.is_random or survey.reads_mutable_state or survey.has_nested_datasets
         self.max_prefetch = 0 if survey.variables else 2 if survey.runs_python else None
+        self.device = None if iterators.is_local(dataset) else iterators.handle(dataset).device
         self.python = PythonCode(self.numbers)
-        self.is_prefetched = not survey.hooks_reach_it
+        self.is_prefetched = not survey.reads_mutable_state
 
         seeded = [stage for stage in survey.shuffles if training and not stages.is_unseeded(stage)]
         self._orders = _orders.setdefault(seeded[-1], _Orders()) if seeded else _Orders()
@@ -58,7 +60,9 @@ class Pipeline(Source):
         self.files = FileOrder(dataset)
         self.changes = Changes(seed=seeds.derived(*self.seeds_for()))
         self._copy: Copy | None = None
+        self._copy_being_read: Copy | None = None  # Its iterator calls its functions, also after a `change`.
         self._copy_error: Exception | None = None
+        self._was_resized = False  # Whether the run has ever had another batch size.
         self._state = self._own_state()
         self._has_begun = False
         self._finished: tuple[Any, Any] = None, None
@@ -71,7 +75,7 @@ class Pipeline(Source):
             try:
                 self._copy = Copy(dataset, self.changes, self.python)
             except Exception as error:  # As from another library's stage. The pipeline itself still works.
-                if self.changes.batch_size or self.changes.given or self.changes.lone_source is not None:
+                if self.changes.batch_size or self.changes.offsets or self.changes.lone_source is not None:
                     raise ValueError(error) from error
                 self._copy_error, self.changes = error, Changes(seed=None, copies_nothing=True)
                 self._copy = Copy(dataset, self.changes, self.python)
@@ -80,13 +84,13 @@ class Pipeline(Source):
         return self._copy
 
     def change(self, **changes: Any) -> None:
-        """Has the copy made again, with other `Changes`."""
+        """Drops the copy, so that the next is made with these `Changes`."""
         self.changes, self._copy = attrs.evolve(self.changes, **changes), None
         self._finished = None, None
 
     def dataset_of(self, passes: int) -> tf.data.Dataset:
-        """For reading now: the split's RNGs are seeded for that pass."""
-        copy = self.copy
+        """The dataset of that pass, to be read at once: it also seeds the split's RNGs for it."""
+        copy = self._copy_being_read = self.copy
         if not self._has_begun:
             self.reseed(0)
             cache_files.fill(self.survey.dataset)
@@ -108,8 +112,8 @@ class Pipeline(Source):
         raise failure  # Out here, so that the user's exception keeps its own cause and context.
 
     def rest_of_pass(self, start: Place) -> Generator[list[Any], None, None]:
-        if self.changes.given and not start.position:
-            self.change(given={})
+        if self.changes.offsets and not start.position:
+            self.change(offsets={})
         return iterators.one_pass(self.dataset_of(start.passes))
 
     def get_state(self) -> dict[str, Any] | None:
@@ -117,7 +121,7 @@ class Pipeline(Source):
 
     def set_state(self, place: Place, state: Any) -> Place | None:
         if self.training:
-            self.take_seeds(state or {})
+            self.load_seeds(state or {})
         old_size = (state or {}).get("batch_size")
         if place.position and old_size not in (None, self.batch_size) and stages.shuffles_batches(self.survey.dataset):
             self.warnings.append(
@@ -126,11 +130,11 @@ class Pipeline(Source):
             )
         if start := self._jump_in_repeat(place, old_size):
             return start
-        users_shuffles = self.copy.users_shuffles
-        if self.survey.repeats and (users_shuffles or self.survey.generators):  # Its count of passes is unknown.
+        shuffles = self.copy.uncopied_shuffles
+        if self.survey.repeats and (shuffles or self.survey.generators):  # Its count of passes is unknown.
             return Place(0, 0, 0)
         for skipped in range(int(self._has_begun), place.passes):
-            for stage in users_shuffles:
+            for stage in shuffles:
                 iter(stage)  # A shuffle draws its pass's seeds here.
             for stage in self.survey.generators:  # It may keep count of its passes, or have an RNG of its own.
                 self.reseed(skipped)
@@ -142,22 +146,26 @@ class Pipeline(Source):
         survey, size = self.survey, self.batch_size
         if not (place.position and size and old_size) or survey.saves_its_iterator or self.changes.seed is None:
             return None
+        if survey.generators or survey.has_nested_datasets or self.copy.uncopied_shuffles:
+            return None
         position = place.position if size == old_size else math.ceil(place.examples / size)
-        given = stages.given_since_repeat(survey.dataset, position, place.examples)
-        counts_examples = not given.keys().isdisjoint(stages.last_batches(survey.dataset))
-        if not given or not (counts_examples or size == old_size) or survey.generators or survey.hides_datasets:
+        # A map after the batch may add or drop rows, so the count of batches is the surer one.
+        examples = place.examples if self._was_resized else position * size
+        offsets = stages.offsets_since_repeat(survey.dataset, position, examples)
+        batches_after_repeat = not offsets.keys().isdisjoint(stages.last_batches(survey.dataset))
+        counts_agree = math.ceil(examples / old_size) == place.position
+        if not offsets or not (counts_agree if batches_after_repeat else size == old_size):
             return None
-        if self.copy.users_shuffles:
-            return None
-        self.change(given=given)
+        self.change(offsets=offsets)
         return place._replace(position=position)
 
-    def take_seeds(self, state: dict[str, Any]) -> None:
+    def load_seeds(self, state: dict[str, Any]) -> None:
         """A dataset that was made before any seed was set may have other ones in each process.
 
         A run that has saved none was begun on the user's own shuffles and random ops, and goes on with those.
         """
         self._first_pass = state.get("first_pass", 0)
+        self._was_resized = state.get("was_resized", True) or state["batch_size"] != self.batch_size
         changes: dict[str, Any] = {"seed": state.get("seed")}
         if len(saved := state.get("shuffle_seeds", [])) == len(self.survey.shuffles):
             pairs = zip(self.survey.shuffles, saved, self._shuffle_seeds(), strict=True)
@@ -173,7 +181,7 @@ class Pipeline(Source):
 
     def rereads(self, before: Place, place: Place) -> bool:
         # Across the end of a pass that costs a whole one, so it is only for state that `set_state` may not reach.
-        is_opaque = self.survey.runs_python or self.survey.hides_datasets
+        is_opaque = self.survey.runs_python or self.survey.has_nested_datasets
         return before.passes == place.passes or is_opaque
 
     @contextlib.contextmanager
@@ -213,32 +221,36 @@ class Pipeline(Source):
         self.python.close()
 
     def _caveats(self) -> Iterator[str]:
-        copy = self._copy
-        if copy is not None and self._copy_error and (copy.unseeded_ops or copy.has_unseeded_shuffle):
+        unseeded_ops = self._copy and self._copy.unseeded_ops
+        has_unseeded_shuffle = self._copy and self._copy.has_unseeded_shuffle
+        if self._copy_error and (unseeded_ops or has_unseeded_shuffle):
             yield f"has a stage that the Trainer cannot seed ({self._copy_error!r}). Shuffle and augment after it"
-        elif copy is not None and copy.unseeded_ops:
+        elif unseeded_ops:
             yield (
-                f"draws random numbers where the Trainer cannot seed them ({', '.join(copy.unseeded_ops)}). "
+                f"draws random numbers where the Trainer cannot seed them ({', '.join(unseeded_ops)}). "
                 "Draw them in a map, or use stateless ops"
             )
-        elif copy is not None and copy.has_unseeded_shuffle and self.training:
+        elif has_unseeded_shuffle and self.training:
             yield "has a shuffle whose order the Trainer must keep, and which has no seed. Give it seed="
-        if self.python.draws_in_no_order:
+        if self.python.draws_concurrently:
             yield "has generators that draw from np.random or random side by side. Give each a seeded RNG of its own"
         if self.survey.is_unordered and self.training:
             yield "lets its order vary. Drop deterministic=False"
 
     def _shuffle_seeds(self) -> list[list[int]]:
-        own = {
-            stage: [int(stages.setting(stage, name)) for name in ("seed", "seed2")] for stage in self.survey.shuffles
-        }
-        return [list(self.changes.shuffle_seeds.get(stage, pair)) for stage, pair in own.items()]
+        return [list(self.changes.shuffle_seeds.get(stage) or stages.seeds(stage)) for stage in self.survey.shuffles]
 
     def _own_state(self) -> dict[str, Any]:
-        seeded = {"seed": self.changes.seed, "first_pass": self._first_pass, "shuffle_seeds": self._shuffle_seeds()}
-        own = self.survey.buffers.items()
-        buffers = [[self._in_batches(size), self.changes.buffers.get(stage, size)] for stage, size in own]
-        return seeded | {"buffers": buffers, "files": self.files.state, "batch_size": self.batch_size}
+        buffers = self.survey.buffers.items()
+        return {
+            "seed": self.changes.seed,
+            "first_pass": self._first_pass,
+            "shuffle_seeds": self._shuffle_seeds(),
+            "buffers": [[self._in_batches(size), self.changes.buffers.get(stage, size)] for stage, size in buffers],
+            "files": self.files.state,
+            "batch_size": self.batch_size,
+            "was_resized": self._was_resized,
+        }
 
     def _in_batches(self, examples: int) -> float:
         return examples / (self.batch_size or 1)
@@ -271,13 +283,28 @@ class Pipeline(Source):
         if self.changes.batch_size:
             variant = tf.data.experimental.to_variant(dataset)
             dataset = tf.data.experimental.from_variant(variant, tf.nest.map_structure(with_rows, self.spec))
-        return (iterators.prefetched if self.is_prefetched else iterators.on_demand)(dataset, self.survey)
+        return self._with_prefetch(dataset)
+
+    def _with_prefetch(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
+        survey, options = self.survey, tf.data.Options()
+        if self.is_prefetched and not stages.is_a(survey.dataset, "Cache"):  # A cache is cheaper than a thread switch.
+            # A saved iterator holds what it has prefetched, which would swell the checkpoints and delay a new mix.
+            return dataset.prefetch(2 if survey.saves_its_iterator else tf.data.AUTOTUNE)
+        options.experimental_optimization.inject_prefetch = False
+        if not self.is_prefetched:  # No threads that TensorFlow adds unasked: a batch is made only when it is read.
+            options.experimental_optimization.map_parallelization = False
+            options.experimental_optimization.map_and_batch_fusion = False
+            if not survey.has_threads:
+                options.autotune.enabled = False  # It has nothing to tune, and may be slow to stop.
+            if survey.python_is_read_ahead and survey.dataset.options().threading.private_threadpool_size is None:
+                options.threading.private_threadpool_size = 0  # One a core. Paused calls must not hold up hooks' ops.
+        return dataset.with_options(options)
 
 
 def _as_floatx(spec: Any) -> Any:
-    dtype = to_floatx(tf.zeros([], spec.dtype)).dtype if spec.dtype == tf.float64 else spec.dtype
-    if dtype == spec.dtype:
+    if spec.dtype != tf.float64:
         return spec
+    dtype = keras.config.floatx()
     if isinstance(spec, tf.RaggedTensorSpec):
         return tf.RaggedTensorSpec(spec.shape, dtype, spec.ragged_rank, spec.row_splits_dtype)
     return type(spec)(spec.shape, dtype)

@@ -16,18 +16,18 @@ _NEVER_COPIED = ("Snapshot", "CopyToDevice", "MapOnGpu")
 
 @attrs.frozen(kw_only=True, eq=False)
 class Changes:
+    """How the copy differs from the user's pipeline. The dicts are keyed by stage."""
+
     seed: int | None
     """None leaves all randomness as the user made it."""
     shuffle_seeds: dict[Any, tuple[int, int]] = attrs.Factory(dict)
-    """In place of those that these stages have."""
     buffers: dict[Any, int] = attrs.Factory(dict)
-    """The sizes of these shuffles' buffers."""
     order: np.ndarray | None = None
-    """In which to read each tensor of as many rows."""
+    """A permutation, applied to each `from_tensor_slices` of that many rows."""
     batch_size: int | None = None
     lone_source: Any = None
     """A stage to be made the only source of a mix."""
-    given: dict[Any, int] = attrs.Factory(dict)
+    offsets: dict[Any, int] = attrs.Factory(dict)
     """For a pass that begins midway: how many elements a `repeat`, and each stage after it, has already given."""
     copies_nothing: bool = False
 
@@ -41,19 +41,19 @@ class Plan:
         size = stages.batch_size(dataset)
         batches = stages.last_batches(dataset) if changes.batch_size else []
         self.resized = [stage for stage in batches if stages.setting(stage, "batch_size") == size]
-        self._kept = self._frozen_splits()
-        self._answers: dict[Any, bool] = {}
+        self._frozen = self._frozen_splits()
+        self._is_copied: dict[Any, bool] = {}
 
     def copies(self, stage: Any) -> bool:
-        if stage not in self._answers:
-            self._answers[stage] = not self.changes.copies_nothing and self._copies(stage)
-        return self._answers[stage]
+        if stage not in self._is_copied:
+            self._is_copied[stage] = not self.changes.copies_nothing and self._copies(stage)
+        return self._is_copied[stage]
 
-    def left_alone(self, stage: Any) -> Iterator[Any]:
+    def uncopied(self, stage: Any) -> Iterator[Any]:
         """The last stage of each part of the pipeline that stays the user's own."""
         if self.copies(stage):
             for source in stages.inputs(stage):
-                yield from self.left_alone(source)
+                yield from self.uncopied(source)
         else:
             yield stage
 
@@ -75,11 +75,12 @@ class Plan:
         return any(stage in stages.walk(cut) for cut in self.uses if stages.is_a(cut, "Shard"))
 
     def reseeds(self, stage: Any) -> bool:
-        if self.changes.seed is None or not stages.has_seeds(stage) or stage in self._kept:
+        if self.changes.seed is None or not stages.has_seeds(stage) or stage in self._frozen:
             return False
         return stages.reshuffles(stage) or self._has_new_order(stage)
 
     def keys(self, stage: Any) -> bool:
+        """Whether its function gets an RNG key with each element."""
         is_random = stages.draws(stage) or (stages.runs_python(stage) and not stages.is_generator(stage))
         return self.changes.seed is not None and is_random and len(stages.traces(stage)) == 1
 
@@ -91,22 +92,24 @@ class Plan:
         return stages.is_unseeded(stage) or stage in self.changes.shuffle_seeds or stage in self.changes.buffers
 
     def _copies(self, stage: Any) -> bool:
-        is_named = stage is self.changes.lone_source or stage in self.changes.given
+        is_named = stage is self.changes.lone_source or stage in self.changes.offsets
         if is_named or self.reseeds(stage) or self.reorders(stage):
             return True
         if stages.is_a(stage, "Cache"):
             return self._copies_cache(stage)
         if stages.is_a(stage, *_NEVER_COPIED) or stages.reshuffles(stage) or stages.is_unseeded(stage):
             return False
-        if not (stages.only_hands_on(stage) or data_internals.stage_arguments(stage)):
+        if not (stages.is_passthrough(stage) or data_internals.stage_arguments(stage)):
             return False
-        is_changed = stages.runs_python(stage) or self.keys(stage) or stage in self.resized
+        # A parallel interleave does not tell whether it was given deterministic=False, and its copy is deterministic.
+        may_be_unordered = stages.is_a(stage, "_ParallelInterleave") and self.changes.seed is not None
+        is_changed = stages.runs_python(stage) or self.keys(stage) or stage in self.resized or may_be_unordered
         return is_changed or any(map(self.copies, stages.inputs(stage)))
 
     def _copies_cache(self, cache: Any) -> bool:
         """A copy must be filled again, so it is only for contents that another process would not repeat."""
         before = list(stages.walk(cache))
-        if stages.cache_file(cache) or self.changes.seed is None or not self._kept.isdisjoint(before):
+        if stages.cache_file(cache) or self.changes.seed is None or not self._frozen.isdisjoint(before):
             return False
         return any(self._has_new_order(stage) or stages.draws(stage) or self.reorders(stage) for stage in before)
 

@@ -20,17 +20,17 @@ from trainer.backend import data_internals, seeds
 from trainer.data.stream import checksum
 
 _TRIAL_CALLS = 64
-_PATIENCE_WITH_DRAWS = 300.0  # Seconds. Code that is not waited for may draw another's numbers.
+_TIMEOUT_WITH_DRAWS = 300.0  # Seconds. Code that is given up as stuck may draw from another split's RNG.
 
 
 class PythonCode:
-    """All of it in one pipeline."""
+    """Wraps all the Python functions of one pipeline."""
 
     def __init__(self, rng: seeds.SplitRng) -> None:
         self.calls_to_repeat = 0
         """So many of the next calls are made twice, to learn whether the code `has_own_state`."""
         self.has_own_state = False
-        self.draws_in_no_order = False
+        self.draws_concurrently = False
         """Whether generators that run side by side have drawn from the global RNGs."""
         self._rng = rng
         self._patches = contextlib.ExitStack()
@@ -52,16 +52,17 @@ class PythonCode:
 
         def call(*arguments: Any) -> Any:
             nonlocal trials_left, draws
-            numbers = () if salt is None else (*divmod(int(arguments[0]), 2**32), salt)
-            arguments = arguments[len(numbers) > 0 :]
+            numbers: tuple[int, ...] = ()
+            if salt is not None:
+                numbers, arguments = (*divmod(int(arguments[0]), 2**32), salt), arguments[1:]
             if numbers and is_parallel and not (trials_left or draws):
                 return self._call(function, *arguments)
             with self._own_rngs(numbers):
                 undrawn = seeds.position() if trials_left else None
                 result = self._call(function, *arguments)
                 if trials_left and seeds.position() != undrawn:
-                    draws, self._rng.patience = True, _PATIENCE_WITH_DRAWS
-                    self.draws_in_no_order |= is_parallel and not numbers
+                    draws, self._rng.patience = True, _TIMEOUT_WITH_DRAWS
+                    self.draws_concurrently |= is_parallel and not numbers
                 trials_left = max(trials_left - 1, 0)
                 return result
 
@@ -83,13 +84,13 @@ class PythonCode:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Stops the calls that a stage makes as it reads ahead, unless the Trainer's reader needs them."""
-        with self._setting("_is_paused"):
+        with self._with_flag("_is_paused"):
             with seeds.lock:  # Waits for the calls that are under way.
                 pass
             yield
 
     def being_read(self) -> contextlib.AbstractContextManager[None]:
-        return self._setting("_is_read")
+        return self._with_flag("_is_read")
 
     def close(self) -> None:
         self._patches.close()
@@ -98,7 +99,7 @@ class PythonCode:
             self._changed.notify_all()
 
     @contextlib.contextmanager
-    def _setting(self, flag: str) -> Iterator[None]:
+    def _with_flag(self, flag: str) -> Iterator[None]:
         before = getattr(self, flag)
         try:
             with self._changed:
@@ -119,7 +120,7 @@ class PythonCode:
             stack.enter_context(self._rng.turn())
             if self._has_seeded_calls:
                 stack.enter_context(self._one_at_a_time)
-            if numbers and self._has_generator:  # That goes on from where it was.
+            if numbers and self._has_generator:  # The generator's own draws must go on from where they were.
                 stack.enter_context(seeds.borrowed(*numbers))
             elif numbers:
                 seeds.reseed(*numbers)
@@ -143,5 +144,5 @@ def _checksum(function: Callable, arguments: tuple[Any, ...]) -> int:
 
 
 def _copied(value: Any) -> Any:
-    """TensorFlow uses the memory of an array that happens to be aligned as it likes."""
+    """TensorFlow shares the memory of an array that happens to be aligned, and does not copy it."""
     return value.copy() if isinstance(value, np.ndarray) else value

@@ -17,7 +17,7 @@ from trainer.data.source import Batch, Place
 from trainer.data.stream import cut, rows
 from trainer.data.tf_data import iterators, mixes, stages
 from trainer.data.tf_data.pipeline import Pipeline
-from trainer.data.tf_data.survey import Survey
+from trainer.data.tf_data.stages import Survey
 
 _CALLS_TO_REPEAT = 8
 _TRIAL_BATCHES = 64
@@ -31,7 +31,7 @@ class SavedPipeline(Pipeline):
         self._iterator: Any = None
         self._batches: Iterator[list[Any]] | None = None  # The rest of the open pass, after those `_held`.
         self._held: collections.deque[list[Any]] = collections.deque()
-        self._recuts = False
+        self._recuts = False  # Whether the iterator has an earlier batch size.
         self._is_numbered = False  # Whether the iterator runs through all passes, and numbers the batches of each.
         self._mix = mixes.Mix(survey.dataset)
         self._has_snapshot = False
@@ -118,14 +118,14 @@ class SavedPipeline(Pipeline):
     def _can_be_loaded(self, iterator: tf.Tensor) -> bool:
         if self.survey.has_finite_mix and mixes.has_ended_source(iterator):
             return False
-        shuffles = sum(stages.is_a(stage, "Shuffle") for stage in self.copy.users_shuffles)
+        shuffles = sum(stages.is_a(stage, "Shuffle") for stage in self.copy.uncopied_shuffles)
         return data_internals.is_whole(iterator, shuffles)
 
     def set_state(self, place: Place, state: Any) -> Place | None:
         self._drop_iterator(wait=True)
         if not state or "held" not in state:
             return super().set_state(place, state)
-        self.take_seeds(state)
+        self.load_seeds(state)
         start = Place(*state["place"])
         try:
             self._restore(state, start)
@@ -170,15 +170,15 @@ class SavedPipeline(Pipeline):
         saved = state["iterator"]
         if is_remixed:
             saved = self._mix.refitted(saved, fresh=iterators.save(self._iterator))
-            self.warnings.extend(f"{self.name} {doubt}" for doubt in self._mix.doubts)
+            self.warnings.extend(f"{self.name} {warning}" for warning in self._mix.warnings)
         if is_remixed or is_resized or state["outline"] is None:
-            self._try(saved, old_size if is_resized else None)
+            self._check_fit(saved, old_size if is_resized else None)
         iterators.load(self._iterator, saved)
         self._batches = iterators.leaves(self._iterator)
         if self._is_numbered:
             self._batches = _until_next_pass(self._batches, has_begun=bool(start.position or self._held))
 
-    def _try(self, saved: tf.Tensor, size: int | None) -> None:
+    def _check_fit(self, saved: tf.Tensor, size: int | None) -> None:
         """A state that does not fit may show that only once the elements that were fetched ahead are used up."""
         iterators.load(self._iterator, saved)
         batches = itertools.islice(iterators.leaves(self._iterator), _TRIAL_BATCHES)

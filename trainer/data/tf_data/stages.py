@@ -32,6 +32,12 @@ def traces(stage: Any) -> list[tf.Graph]:
     return [function.function.graph for function in data_internals.stage_functions(stage)]
 
 
+def nodes(graph: tf.Graph) -> list[Any]:
+    """Its own, and those of the functions that it calls."""
+    definition = graph.as_graph_def()
+    return [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
+
+
 def ops(stage: Any) -> set[str]:
     """The types of op in its functions."""
     if stage not in _ops:
@@ -75,16 +81,16 @@ def shuffles_batches(dataset: Any) -> bool:
     return any(is_a(stage, "Shuffle") and last_batches(stage) == last_batches(dataset) for stage in walk(dataset))
 
 
-def given_since_repeat(dataset: Any, batches: int, examples: int) -> dict[Any, int]:
+def offsets_since_repeat(dataset: Any, batches: int, examples: int) -> dict[Any, int]:
     """How many elements its last `repeat` and each later stage have given by then. Empty if only reading tells."""
-    given, count = {}, batches
+    offsets, count = {}, batches
     for stage in walk(dataset):
-        given[stage] = count
+        offsets[stage] = count
         if is_a(stage, "_Repeat"):
-            return given if cardinality(*inputs(stage)) > 0 else {}
+            return offsets if cardinality(*inputs(stage)) > 0 else {}
         if is_a(stage, "_BatchDataset", "_PaddedBatch", "_ParallelBatch") and stage in last_batches(dataset):
             count = examples
-        elif not (is_a(stage, "_MapDataset", "_ParallelMap", "_Prefetch") or only_hands_on(stage)):
+        elif not (is_a(stage, "_MapDataset", "_ParallelMap", "_Prefetch") or is_passthrough(stage)):
             break
     return {}
 
@@ -94,9 +100,13 @@ def has_seeds(stage: Any) -> bool:
     return setting(stage, "seed2") is not None and not is_a(stage, "AndRepeat")
 
 
+def seeds(stage: Any) -> tuple[int, int]:
+    return int(setting(stage, "seed")), int(setting(stage, "seed2"))
+
+
 def is_unseeded(stage: Any) -> bool:
     """Whether it was made before any seed was set, and so draws its own from the system."""
-    return has_seeds(stage) and setting(stage, "seed") == 0 and setting(stage, "seed2") == 0
+    return has_seeds(stage) and seeds(stage) == (0, 0)
 
 
 def reshuffles(stage: Any) -> bool:
@@ -107,17 +117,17 @@ def reshuffles(stage: Any) -> bool:
 
 
 def changing_shuffles(dataset: Any) -> list[Any]:
-    """Those that give it another order on each pass."""
+    """The shuffles that give it another order on each pass."""
     return [stage for stage in walk(dataset, "Cache") if is_a(stage, "Shuffle") and reshuffles(stage)]
 
 
 def is_seed_state(variable: tf.Variable) -> bool:
-    """That of a Keras `SeedGenerator` or a `tf.random.Generator`."""
+    """Whether it is the state of a Keras `SeedGenerator` or a `tf.random.Generator`."""
     return "seed_generator_state" in variable.name or "StateVar" in variable.name
 
 
 def seed_handles(graph: tf.Graph) -> list[tf.Tensor]:
-    """Those of the seed generators that it uses. A variable of two numbers that nobody holds any more was one."""
+    """The handles of the seed generators that it uses. A freed variable of two numbers is taken for one."""
     living = {id(variable.handle): variable for variable in data_internals.living_variables(graph)}
 
     def is_seed(handle: tf.Tensor) -> bool:
@@ -128,7 +138,7 @@ def seed_handles(graph: tf.Graph) -> list[tf.Tensor]:
 
 
 def variables(stage: Any) -> list[tf.Variable]:
-    """Those that its functions use, other than seed generators."""
+    """The variables that its functions use, other than seed generators."""
     found = (variable for graph in traces(stage) for variable in data_internals.living_variables(graph))
     return [variable for variable in found if not is_seed_state(variable)]
 
@@ -144,17 +154,15 @@ def runs_python(stage: Any) -> bool:
 
 def python_tokens(stage: Any) -> set[str]:
     """The names under which TensorFlow knows the Python functions that a stage calls."""
-    definitions = [graph.as_graph_def() for graph in traces(stage)] if runs_python(stage) else []
-    nodes = [node for each in definitions for node in each.node]
-    nodes += [node for each in definitions for function in each.library.function for node in function.node_def]
-    return {node.attr["token"].s.decode() for node in nodes if node.op in graphs.PYTHON}
+    found = [node for graph in traces(stage) for node in nodes(graph)] if runs_python(stage) else []
+    return {node.attr["token"].s.decode() for node in found if node.op in graphs.PYTHON}
 
 
 def is_generator(stage: Any) -> bool:
     return "GeneratorDataset" in ops(stage)
 
 
-def holds_datasets(stage: Any) -> bool:
+def captures_datasets(stage: Any) -> bool:
     """Whether it takes in other datasets, whose stages `walk` cannot reach."""
     tensors = [tensor for graph in traces(stage) for tensor in graph.external_captures]
     nested = any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(stage.element_spec))
@@ -201,5 +209,43 @@ def selection(dataset: Any) -> list[Any]:
     return found
 
 
-def only_hands_on(stage: Any) -> bool:
+def is_passthrough(stage: Any) -> bool:
     return data_internals.wrapped_stage(stage) is not None or is_a(stage, "Options", "Restructured")
+
+
+class Survey:
+    """What a whole pipeline is made of, as far as that bears on prefetching and on resuming it."""
+
+    def __init__(self, dataset: tf.data.Dataset) -> None:
+        self.dataset = dataset
+        every = list(walk(dataset))
+        each_pass = list(walk(dataset, stop="Cache"))  # What feeds a cache runs on the first pass alone.
+
+        self.shuffles = list(dict.fromkeys(filter(has_seeds, every)))
+        shuffles = (stage for stage in self.shuffles if is_a(stage, "Shuffle"))
+        self.buffers = {stage: int(setting(stage, "buffer_size")) for stage in shuffles}
+        self.generators = list(filter(is_generator, each_pass))
+        self.variables = [each for stage in each_pass for each in variables(stage)]
+        self.runs_python = any(map(runs_python, every))
+        self.reads_mutable_state = self.runs_python or bool(self.variables)
+        self.has_nested_datasets = any(map(captures_datasets, every))
+        self.is_random = any(reshuffles(stage) or draws(stage) for stage in each_pass)
+        self.repeats = any(is_a(stage, "Repeat") for stage in every)
+        self.mixes = any(map(is_mix, every))
+        self.has_finite_mix = any(is_mix(stage) and not is_endless(stage) for stage in every)
+        is_unordered = any(setting(stage, "deterministic") in ("false", False) for stage in every)
+        self.is_unordered = is_unordered or dataset.options().deterministic is False
+
+        # The Trainer's reader takes the place of a last prefetch.
+        threaded = filter(has_threads, walk(without_last_prefetch(dataset)))
+        read_ahead = {stage for last in threaded for stage in walk(last)}
+        self.has_threads = bool(read_ahead)
+        self.python_is_read_ahead = any(map(runs_python, read_ahead))
+        self.variables_read_ahead = [each for stage in each_pass if stage in read_ahead for each in variables(stage)]
+
+        # The iterator is saved where a pass is no bound on a replay, unless the state would hold a whole cache.
+        # A mix always needs it: after a change of its weights, a replay would lose the sources' places.
+        has_memory_cache = any(cache_file(stage) == "" for stage in every)
+        replay_is_long = (self.repeats or is_endless(dataset)) and not has_memory_cache
+        can_be_saved = not any(map(is_generator, every))
+        self.saves_its_iterator = can_be_saved and (self.mixes or replay_is_long)

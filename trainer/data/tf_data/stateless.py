@@ -209,10 +209,8 @@ class Rewriter:
             node.CopyFrom(original)
             node.name = prefix + original.name
             node.input[:] = [*map(renamed, original.input), *(waits_for if original.op in graphs.PYTHON else [])]
-        # Each output is an Identity, which can go.
-        return [renamed(output.input[0]) for output in outputs], [
-            renamed(f"^{name}") for name in added.control_ret.values()
-        ]
+        results = [renamed(output.input[0]) for output in outputs]  # Each output is an Identity, which can go.
+        return results, [renamed(f"^{name}") for name in added.control_ret.values()]
 
 
 def _become_no_op(node: Any, waits_for: list[str]) -> None:
