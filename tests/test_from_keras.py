@@ -213,7 +213,7 @@ def test_only_the_names_that_keras_made_up_are_numbered_anew():
     model = keras.Sequential([layers.Dense(1)])
     model.compile(metrics=[keras.metrics.AUC(), keras.metrics.AUC(), keras.metrics.Recall(name="recall_2")])
     names = ["auc_1", "weighted_auc_2", "recall_2", "auc_10"]
-    assert [Names(model).steady(name) for name in names] == ["auc", "weighted_auc_1", "recall_2", "auc_10"]
+    assert [Names(model).stable(name) for name in names] == ["auc", "weighted_auc_1", "recall_2", "auc_10"]
 
 
 def test_what_is_refused():

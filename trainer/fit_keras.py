@@ -11,10 +11,13 @@ import keras
 
 from trainer import arguments, keras_callbacks, tracebacks
 from trainer.backend import compile_internals
+from trainer.backend.held_optimizers import parts_of
+from trainer.backend.internals import all_layers
+from trainer.backend.subclassing import is_stock
 from trainer.callback import Callback
 from trainer.fitting.own_step import NEED_THE_TRAINERS_STEP
-from trainer.from_keras import fit_data, keras_step
-from trainer.from_keras.compiled_model import check_compiled
+from trainer.from_keras import fit_data
+from trainer.from_keras.compiled_model import check_compiled, overrides
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
 from trainer.module import KerasModule
@@ -104,13 +107,33 @@ def fit_keras(
             {"train": fit_data.as_fit_begins(train.data), "val": val.data},
             class_weight,
             batch_sizes={"train": train.batch_size, "val": val.batch_size},
-            uses_train_step=keras_step.is_needed(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
+            uses_train_step=_needs_keras_step(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
             allows_nan=True,
         )
         of_run = trainer.fit(module)
     model.history = of_keras.history
     model.history.of_run = of_run
     return model.history
+
+
+def _needs_keras_step(model: keras.Model) -> bool:
+    """Whether the Trainer's step would differ from `fit`, so that Keras's stock `train_step` must run in the loop."""
+    if model.optimizer is None:
+        return False
+    optimizers = [model.optimizer, *parts_of(model.optimizer)]
+    return (
+        bool(model.run_eagerly)  # A hook's change to any Python attribute then counts, the optimizer's too.
+        or any(overrides(model, method) for method in ("compute_loss", "compute_metrics", "get_metrics_result"))
+        or type(model).metrics is not keras.Model.metrics
+        or _is_frozen(model)
+        or any(not is_stock(each) or each.use_ema or each.gradient_accumulation_steps for each in optimizers)
+    )
+
+
+def _is_frozen(model: keras.Model) -> bool:
+    stock_builds = (keras.Layer.build, keras.Model.build)
+    will_add_weights = any(not each.built and type(each).build not in stock_builds for each in all_layers(model))
+    return not model.trainable or not (model.trainable_weights or will_add_weights)
 
 
 def _without_training(model: keras.Model, callbacks: list[Any], params: dict[str, Any]) -> Any:

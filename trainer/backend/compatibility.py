@@ -1,4 +1,4 @@
-"""Tries, once a process, those private names whose move would give a wrong result and no error.
+"""Checks, once in each process, the private names whose change would give wrong results silently.
 
 A user who upgrades Keras runs none of our tests.
 """

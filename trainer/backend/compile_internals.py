@@ -7,12 +7,11 @@ from typing import Any, NamedTuple
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
 from keras.src.losses import loss as keras_loss
 from keras.src.trainers.compile_utils import CompileLoss
 from keras.src.utils import naming, tracking
 
-from trainer.backend import patching
+from trainer.backend import internals, patching
 from trainer.backend.held_optimizers import parts_of
 
 _DIVIDE_AMONG_REPLICAS = keras_loss.scale_loss_for_distribution
@@ -100,7 +99,7 @@ def own_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any
 
 
 def reduced(loss: keras.Loss, values: Any, sample_weight: Any, mask: Any, reduction: str | None) -> Any:
-    """What calling the loss does with the values of its `call`."""
+    """The weighting and reduction that `Loss.__call__` applies to the result of `call`."""
     return keras_loss.reduce_weighted_values(values, sample_weight, mask, reduction, loss.dtype)
 
 
@@ -110,7 +109,7 @@ def divided_losses() -> contextlib.AbstractContextManager:
 
 
 def compiled_holders(model: keras.Model) -> list[Any]:
-    """What holds the metrics of `compile`. Each has no `variables` until its first batch."""
+    """The compiled metrics and the compiled loss. Neither has `variables` until its first batch."""
     return [holder for holder in (model._compile_metrics, model._compile_loss) if holder is not None]
 
 
@@ -130,8 +129,7 @@ def automatic_name(named: Any) -> tuple[str, int] | None:
     if match is None:
         return None
     number = int(match[1] or 0)
-    made_so_far = global_state.get_global_attribute("object_name_uids", {}).get(stem, 0)
-    return (stem, number) if number < made_so_far else None
+    return (stem, number) if number < internals.count_of_automatic_names(stem) else None
 
 
 def undistributed(data: Any) -> Any:
@@ -140,18 +138,18 @@ def undistributed(data: Any) -> Any:
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:
-    """The one in whose scope it was made. `distribute_strategy` gives the present one where there was none."""
+    """The strategy under which the model was made. The public `distribute_strategy` falls back on the current one."""
     return model._distribute_strategy
 
 
 def is_for_other_weights(optimizer: keras.Optimizer, weights: list[keras.Variable]) -> bool:
-    """Whether it was built for another model altogether, as one that several trials are compiled with is."""
+    """Whether the optimizer was built for another model, as when the trials of a search share one."""
     known = set(map(id, optimizer._trainable_variables))
     return bool(known) and known.isdisjoint(map(id, weights))
 
 
 def matching_state(source: keras.Optimizer, target: keras.Optimizer) -> Iterator[tuple[Any, Any]]:
-    """Pairs of variables with the same role in two optimizers of one class, but for the learning rate."""
+    """Pairs up the variables of two optimizers of one class, except the learning rate."""
     before, now = source._trainable_variables, target._trainable_variables
     if is_for_other_weights(source, now):
         return
@@ -203,7 +201,7 @@ def trained_by(optimizer: keras.Optimizer) -> list[Any]:
 
 
 def count_of(optimizer: keras.Optimizer) -> keras.Variable:
-    """What its schedule is given. `iterations` is divided by `gradient_accumulation_steps`."""
+    """The step that its schedule gets. `iterations` is divided by `gradient_accumulation_steps`."""
     return optimizer._iterations
 
 
@@ -220,7 +218,7 @@ def rate_scaled(optimizer: keras.Optimizer, factor: tf.Tensor) -> contextlib.Abs
 
 
 def keep_totals_on_each_replica(metric_variables: list[keras.Variable]) -> None:
-    """Makes them anew under the present variable creator. Keras's own are added up over all workers at each read."""
+    """Recreates metric variables under the current variable creator. Keras's own all-reduce at each read."""
     for variable in metric_variables:
         if variable.value.synchronization == tf.VariableSynchronization.ON_READ:
             options = {"synchronization": tf.VariableSynchronization.ON_READ, "aggregation": variable.value.aggregation}

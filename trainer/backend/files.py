@@ -28,9 +28,7 @@ def is_local(path: str) -> bool:
 
 
 def absolute(path: str) -> str:
-    if is_local(path):
-        return str(Path(path).absolute())
-    return path
+    return str(Path(path).absolute()) if is_local(path) else path
 
 
 def on_this_host() -> contextlib.AbstractContextManager[None]:
@@ -43,7 +41,7 @@ def on_this_host() -> contextlib.AbstractContextManager[None]:
 
 @contextlib.contextmanager
 def writing(path: str, outcome: str = "") -> Iterator[None]:
-    """Gives any failure to write one form."""
+    """Turns any failure to write into one OSError with advice."""
     try:
         yield
     except UnknownScheme:
@@ -90,7 +88,7 @@ def exists(path: str) -> bool:
 
 
 def identity(folder: str) -> tuple[int, int] | None:
-    """What tells a local folder from a later one at the same path. None if it is absent, or in a bucket."""
+    """Device and inode, which tell a folder from a later one at its path. None if it is absent, or in a bucket."""
     if not is_local(folder):
         return None
     try:

@@ -38,14 +38,14 @@ PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
 # TensorFlow calls these stateful, but they only read, or call functions whose own ops tell.
 _HARMLESS = frozenset({"ReadVariableOp", "ResourceGather", "StatefulPartitionedCall", "If", "While"})
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"})
-_HANDS_ON = frozenset({"Identity", "TPUReplicatedInput"})
+_FORWARDS = frozenset({"Identity", "TPUReplicatedInput"})
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 LIBRARIES = (
     _PACKAGE,
     *(os.path.dirname(library.__file__) + os.sep for library in (tf, keras)),
     *(module.__file__ for module in (contextlib, threading)),
 )
-"""How the paths of files that are not the user's begin. A folder's name does not tell."""
+"""Path prefixes of library code. A folder's name alone could also be one of the user's."""
 
 
 def op_types(graph: tf.Graph | None) -> set[str]:
@@ -56,7 +56,7 @@ def op_types(graph: tf.Graph | None) -> set[str]:
 
 
 def nested_op_types(graph: tf.Graph) -> set[str]:
-    """Those in the functions alone, such as the bodies of its loops."""
+    """The types of op in the graph's functions alone, such as the bodies of its loops."""
     return {node.op for function in graph.as_graph_def().library.function for node in function.node_def}
 
 
@@ -66,14 +66,14 @@ def only_reads(graph: tf.Graph) -> bool:
 
 
 def variables(graph: tf.Graph | None) -> list[tf.Variable]:
-    """Those that a graph uses, in the order of first use. Its own list is unordered, and names a replica's copies."""
+    """The variables in order of first use. `graph.variables` is unordered, and lists a replica's copies."""
     if graph is None:
         return []
     return unique(variable for variable, _ in _captured(graph))
 
 
 def written_variables(graph: tf.Graph) -> list[tf.Variable]:
-    """Those that it may change."""
+    """The variables that the graph may write."""
     return unique(variable for variable, handle in _captured(graph) if may_write(handle))
 
 
@@ -87,7 +87,7 @@ def _captured(graph: tf.Graph) -> list[tuple[tf.Variable, tf.Tensor]]:
 
 
 def handle_behind(reading: tf.Tensor) -> tf.Tensor:
-    """The handle, inside the graph, of the variable that this is a reading of."""
+    """The resource handle that a tensor was read from."""
     while reading.dtype != tf.resource:
         reading = reading.op.inputs[0]
     return reading
@@ -98,7 +98,7 @@ def may_write(handle: tf.Tensor, but_not: Container[tf.Operation] = ()) -> bool:
         if op in but_not:
             continue
         places = {index for index, tensor in enumerate(op.inputs) if tensor is handle}
-        if op.type in _HANDS_ON:
+        if op.type in _FORWARDS:
             if may_write(op.outputs[0]):
                 return True
         elif op.type not in _READS and not places <= set(internals.read_only_inputs(op)):

@@ -54,7 +54,7 @@ class Hardware:
 
     @property
     def sums_int64(self) -> bool:
-        """Whether its sum over replicas takes that type."""
+        """Whether its all-reduce takes int64."""
         return self.kind != "tpu"
 
     @property
@@ -74,7 +74,7 @@ class Hardware:
 
     @property
     def batches_at_once(self) -> int:
-        """In a pass that changes nothing. A second fills the cores that small ops leave idle, and costs its memory."""
+        """Concurrent batches in inference. A second one fills the cores that small ops leave idle, but takes memory."""
         return 2 if self.kind == "cpu" and self.strategy is None else 1
 
     @property
@@ -91,7 +91,7 @@ class Hardware:
             yield
 
     def _make_alike(self, create: Callable, initial_value: Any = None, **options: Any) -> Any:
-        """The chief sends each new variable to the others, and would wait for good on one that makes no such."""
+        """The chief broadcasts each new variable, and would hang if a worker made a different one."""
 
         def making_a_variable() -> tf.Tensor:
             value = initial_value() if callable(initial_value) else initial_value

@@ -8,7 +8,7 @@ from trainer.backend import internals
 
 
 def held_optimizers(model: keras.Model) -> dict[str, keras.Optimizer]:
-    """Those of the model and of every layer under it, each named for its attribute."""
+    """The optimizers of the model and its sublayers, each named for its attribute."""
     found: dict[int, tuple[str, keras.Optimizer]] = {}
     for index, layer in enumerate(internals.all_layers(model)):
         for attribute, value in vars(layer).items():
@@ -20,7 +20,7 @@ def held_optimizers(model: keras.Model) -> dict[str, keras.Optimizer]:
 
 
 def parts_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
-    """Those that have a learning rate: itself, or what a `LossScaleOptimizer` or a `MultiOptimizer` wraps."""
+    """The optimizers that have a learning rate: itself, or what a `LossScaleOptimizer` or a `MultiOptimizer` wraps."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return list(getattr(inner, "optimizers", [inner]))
 

@@ -1,7 +1,7 @@
 """The private names of TensorFlow and Keras that the package uses, each with its reason.
 
-Those of optimizers, `tf.data` and the like are in the files beside this. A test fails when a name moves, and
-`compatibility.py` checks at run time those whose loss would raise nothing.
+Optimizers, `tf.data` and the like have `*_internals.py` files of their own. A test fails when a name moves, and
+`compatibility.py` checks at run time the names that would fail silently.
 """
 
 import collections
@@ -34,7 +34,7 @@ def all_layers(model: Any) -> list[Any]:
 
 
 def sublayers(layer: Any) -> list[Any]:
-    """Those directly under it."""
+    """The layer's direct children."""
     return layer._flatten_layers(include_self=False, recursive=False)
 
 
@@ -98,7 +98,7 @@ def mask_of(tensor: Any) -> Any:
 
 
 def read_only_inputs(op: tf.Operation) -> list[int]:
-    """Which of the variables given to a call, a branch or a loop it only reads."""
+    """The indices of the resource inputs that a call, a branch or a loop only reads."""
     if "_read_only_resource_inputs" not in op.node_def.attr:
         return []
     return op.get_attr("_read_only_resource_inputs")
@@ -135,9 +135,26 @@ def tpu_variables_listed() -> contextlib.AbstractContextManager:
     return patching.wrapped(tpu_values.TPUVariableMixin, "handle", listed_handle)
 
 
+@contextlib.contextmanager
+def keras_globals(values: dict[str, Any]) -> Iterator[None]:
+    """Sets entries of Keras's thread-local state, and restores them on leaving."""
+    before = {name: keras_global(name) for name in values}
+    try:
+        for name, value in values.items():
+            global_state.set_global_attribute(name, value)
+        yield
+    finally:
+        for name, value in before.items():
+            global_state.set_global_attribute(name, value)
+
+
+def keras_global(name: str) -> Any:
+    return global_state.get_global_attribute(name)
+
+
 def global_seed_generator(generator: Any) -> Any:
     """Swaps the generator behind `keras.random.*(seed=None)`. Keras keeps one a thread, and replicas are threads."""
-    previous = global_state.get_global_attribute("global_seed_generator")
+    previous = keras_global("global_seed_generator")
     global_state.set_global_attribute("global_seed_generator", generator)
     return previous
 

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import keras
@@ -25,6 +25,11 @@ _ACROSS_REPLICAS = (
 def own_rate(optimizer: Any) -> Any:
     """The variable, schedule or function. `learning_rate` gives only its present value, or raises."""
     return optimizer._learning_rate
+
+
+def rate_variables(optimizers: Iterable[Any]) -> list[keras.Variable]:
+    """The learning rates that are variables, and not schedules or functions."""
+    return [rate for rate in map(own_rate, optimizers) if isinstance(rate, keras.Variable)]
 
 
 def config_without_rate(optimizer: Any) -> dict[str, Any]:

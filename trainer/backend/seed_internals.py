@@ -2,12 +2,12 @@
 
 import contextlib
 import random
-from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from keras.src.backend.common import global_state
 from keras.src.utils import rng_utils
 from tensorflow.python.eager import context
+
+from trainer.backend import internals
 
 
 class TensorFlowSeed(NamedTuple):
@@ -29,16 +29,10 @@ def set_tensorflow_seed(state: TensorFlowSeed) -> None:
 
 def keras_generator() -> Any:
     """The generator behind `keras.random.*(seed=None)` on this thread, or None before the first draw."""
-    return global_state.get_global_attribute("global_seed_generator")
+    return internals.keras_global("global_seed_generator")
 
 
-@contextlib.contextmanager
-def keras_seed_kept() -> Iterator[None]:
-    """Keras keeps these for each thread."""
+def keras_seed_kept() -> contextlib.AbstractContextManager:
+    """Restores this thread's Keras seed and generator on leaving."""
     names = (rng_utils.GLOBAL_RANDOM_SEED, "global_seed_generator")
-    before = {name: global_state.get_global_attribute(name) for name in names}
-    try:
-        yield
-    finally:
-        for name, value in before.items():
-            global_state.set_global_attribute(name, value)
+    return internals.keras_globals({name: internals.keras_global(name) for name in names})

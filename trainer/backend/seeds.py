@@ -20,7 +20,7 @@ import tensorflow as tf
 
 from trainer.backend import internals, seed_internals
 
-_PATIENCE = 10.0
+_STUCK_SECONDS = 10.0
 
 
 class _State(NamedTuple):
@@ -30,8 +30,8 @@ class _State(NamedTuple):
 
 
 @attrs.define(eq=False)
-class _Kept:
-    """What an open `left_as_found` will put back."""
+class _Saved:
+    """The RNG state that an open `left_as_found` will restore."""
 
     state: _State
     thread: int = attrs.Factory(threading.get_ident)
@@ -41,7 +41,7 @@ _changed = threading.Condition()
 _this_thread = threading.local()
 _holders: list[int] = []  # The thread that holds `lock`, once for each time that it has entered.
 _active: "SplitRng | None" = None
-_kept: list[_Kept] = []  # Oldest first.
+_saved: list[_Saved] = []  # Oldest first.
 _seeds_drawn: weakref.WeakKeyDictionary[random.Random, int] = weakref.WeakKeyDictionary()
 
 
@@ -78,7 +78,7 @@ class SplitRng:
     """The RNG state of one split. Any number of threads may share its `turn`."""
 
     def __init__(self) -> None:
-        self.patience = _PATIENCE
+        self.patience = _STUCK_SECONDS
         """The seconds with no heartbeat after which the split's code is no longer waited for."""
         self._alive_at = time.monotonic()
         self._state: _State | None = None
@@ -160,10 +160,10 @@ def running_input() -> Iterator[None]:
 
 @contextlib.contextmanager
 def left_as_found() -> Iterator[None]:
-    """Whatever is seeded or drawn in here, the caller's random numbers go on where they were. It holds no lock."""
-    kept = [] if _runs_input() else _kept
+    """Restores the global RNGs on leaving. It holds no lock in between."""
+    kept = [] if _runs_input() else _saved
     with lock:
-        kept.append(ours := _Kept(_get_state()))
+        kept.append(ours := _Saved(_get_state()))
     try:
         with seed_internals.keras_seed_kept():
             yield
@@ -224,14 +224,14 @@ _keras_generator = _KerasGenerator()
 
 
 def derived(*numbers: int) -> int:
-    """A seed that follows from these numbers."""
+    """A seed that is a hash of these numbers."""
     return int(np.random.SeedSequence(numbers).generate_state(1)[0] >> 1)
 
 
 def draw() -> int:
     """The seed of a run that was given none. After `set_random_seed` it follows from that, and from the runs since."""
     with lock:
-        of_other_runs = [kept.state for kept in _kept if kept.thread != threading.get_ident()]
+        of_other_runs = [kept.state for kept in _saved if kept.thread != threading.get_ident()]
         seed, op_seeds = (of_other_runs[0] if of_other_runs else _get_state()).tensorflow
         if seed is None or op_seeds is None:
             return secrets.randbelow(2**31)

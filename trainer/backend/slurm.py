@@ -140,7 +140,7 @@ def _cause(job: _Job, is_asked_to: bool) -> str | None:
 
 
 def _seconds(duration: str) -> float:
-    """Of "[[days-]hours:]minutes:seconds". A job that has just passed its limit has "INVALID" left."""
+    """Parses "[[days-]hours:]minutes:seconds". A job that has just passed its limit has "INVALID" left."""
     if not duration[:1].isdigit():
         return 0 if duration == "INVALID" else float("inf")
     parts = reversed(re.split("[-:]", duration))

@@ -8,18 +8,17 @@ from typing import Any
 
 import keras
 import tensorflow as tf
-from keras.src.backend.common import global_state
 from tensorflow.python.eager import record
 from tensorflow.python.ops import custom_gradient
 
-from trainer.backend import patching
+from trainer.backend import internals, patching
 
 _CALL_STATE = ("current_call_ctx", "autocast_scope", "global_seed_generator")
 
 
 def is_recording() -> bool:
     """Whether a tape is watching, and the call is not one of Keras's stateless or symbolic ones."""
-    return record.could_possibly_record() and global_state.get_global_attribute("stateless_scope") is None
+    return record.could_possibly_record() and internals.keras_global("stateless_scope") is None
 
 
 def unrecorded(function: Callable[[], Any]) -> tuple[Any, list[tf.Variable]]:
@@ -35,26 +34,21 @@ def record_operation(outputs: list[tf.Tensor], inputs: list[tf.Tensor], backward
 
 
 def call_state() -> dict[str, Any]:
-    """What Keras keeps by thread while a layer runs: the inherited `training`, the autocast type, the global seeds."""
-    state = {name: global_state.get_global_attribute(name) for name in _CALL_STATE}
+    """Keras's thread-local state while a layer runs: the inherited `training`, the autocast type, the global seeds."""
+    return _with_own_context({name: internals.keras_global(name) for name in _CALL_STATE})
+
+
+def under_call_state(state: dict[str, Any]) -> contextlib.AbstractContextManager:
+    return internals.keras_globals(_with_own_context(state))
+
+
+def _with_own_context(state: dict[str, Any]) -> dict[str, Any]:
     return state | {"current_call_ctx": copy.copy(state["current_call_ctx"])}  # Sublayers write to it.
-
-
-@contextlib.contextmanager
-def under_call_state(state: dict[str, Any]) -> Iterator[None]:
-    before = {name: global_state.get_global_attribute(name) for name in state}
-    try:
-        for name, value in state.items():
-            global_state.set_global_attribute(name, copy.copy(value) if name == "current_call_ctx" else value)
-        yield
-    finally:
-        for name, value in before.items():
-            global_state.set_global_attribute(name, value)
 
 
 def without_autocast() -> contextlib.AbstractContextManager:
     """Inside a mixed-precision layer, a Keras variable's `value` is a cast tensor."""
-    return under_call_state({"autocast_scope": None})
+    return internals.keras_globals({"autocast_scope": None})
 
 
 def logits_of(tensor: tf.Tensor) -> list[tf.Tensor]:

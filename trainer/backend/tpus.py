@@ -21,7 +21,7 @@ def has_local_cores() -> bool:
 
 
 def address() -> str:
-    """Of the TPU that the user means. For a bare name, TensorFlow calls the cloud's metadata host.
+    """The address of the TPU to use. For a bare name, TensorFlow calls the cloud's metadata host.
 
     A single VM often has its own name in TPU_NAME, so its cores come first. A pod's coordinator sees none.
     """

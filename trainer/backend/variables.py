@@ -29,10 +29,15 @@ def raw(variable: Any) -> Any:
 
 
 def read(variable: Any) -> tf.Tensor:
-    """The present value, which later updates leave alone."""
+    """A snapshot of the value, which later updates do not change."""
     if isinstance(variable, Partitioned):
         return variable.gathered()
     return tf.convert_to_tensor(raw(variable))
+
+
+def as_decimal(scalar: Any) -> float:
+    """The shortest decimal that rounds to a NumPy scalar: 0.001, and not float32's 0.0010000000474974513."""
+    return float(str(scalar))
 
 
 def unique(items: Iterable[_Item]) -> list[_Item]:
@@ -54,12 +59,12 @@ def is_seed(variable: Any) -> bool:
 
 
 def is_total(variable: Any) -> bool:
-    """Whether it adds up over the examples, as a metric's variables do."""
+    """Whether the variable is a sum over examples, as a metric's are."""
     return getattr(raw(variable), "trainer_sums", False)
 
 
 def is_statistic(variable: Any) -> bool:
-    """Whether its "gradient" is its next value, as with the largest inputs that a float8 layer has seen."""
+    """Whether its "gradient" is its next value, as for the amax history of a float8 layer."""
     return getattr(variable, "overwrite_with_gradient", False)
 
 
@@ -76,7 +81,7 @@ def zeros(shape: Any, dtype: Any) -> tf.Variable:
 
 
 def per_replica(shape: Any, dtype: Any) -> tf.Variable:
-    """Zeros, of which each replica keeps its own value. An axis of size None starts empty, and may grow."""
+    """A zero variable that differs by replica. An axis of size None starts empty, and may grow."""
     first_shape = [size or 0 for size in shape]
     return tf.Variable(lambda: tf.zeros(first_shape, dtype), shape=shape, **PER_REPLICA)
 
@@ -189,13 +194,13 @@ def made_locally(everything: bool = False, but_not_metrics: bool = False) -> con
 
 def _make_locally(everything: bool, but_not_metrics: bool, create: Callable, **options: Any) -> Any:
     sums = False
-    is_a_metrics = options.get("synchronization") == tf.VariableSynchronization.ON_READ
-    if is_a_metrics and not but_not_metrics:
+    is_metric = options.get("synchronization") == tf.VariableSynchronization.ON_READ
+    if is_metric and not but_not_metrics:
         sums = options.get("aggregation") == tf.VariableAggregation.SUM
         options["synchronization"] = tf.VariableSynchronization.AUTO
         options["trainable"] = False
         options["aggregation"] = tf.VariableAggregation.NONE
-    elif not is_a_metrics and (everything or options.get("trainable") is not False):
+    elif not is_metric and (everything or options.get("trainable") is not False):
         options["aggregation"] = tf.VariableAggregation.NONE
     if tf.is_symbolic_tensor(options.get("initial_value")):
         variable = create(**options)

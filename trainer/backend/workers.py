@@ -16,6 +16,7 @@ import tensorflow as tf
 from trainer.backend import cluster_internals, exchange, exits
 
 _FAILED = "failed"
+_FAILURE = "Another worker failed"  # Begins a report. After an abort it arrives inside TensorFlow's own error text.
 _REPORT_SECONDS = 15  # How long a worker that has failed waits for the others to take its report.
 _SIGNAL_SECONDS = 20  # How long a worker that has a signal still waits for the others.
 _PROBE_SECONDS = 2
@@ -141,7 +142,7 @@ class Team:
         """Tries a `gather` first: an abort also reaches workers inside a step, but leaves the cluster unusable."""
         vars(error)["_told_to_workers"] = True
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
-        text = f"Another worker failed ({self.names[self.rank]}) with {summary[:300]!r}."
+        text = f"{_FAILURE} ({self.names[self.rank]}) with {summary[:300]!r}."
         try:
             self._exchange(_FAILED, text, _REPORT_SECONDS)
         except (tf.errors.OpError, WorkerError):
@@ -149,7 +150,7 @@ class Team:
 
     def _explain(self, error: Exception) -> WorkerError | None:
         """None if the other workers are not the cause. A bucket raises errors of the same types."""
-        if told := re.search(r"""Another worker failed .*['"]\.""", str(error)):
+        if told := re.search(rf"""{_FAILURE} .*['"]\.""", str(error)):
             return WorkerError(f"{told[0]} {_RESTART}")
         others = self._addresses
         del others[self.names[self.rank]]

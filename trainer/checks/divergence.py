@@ -119,7 +119,7 @@ class _Search:
         return Fault("The loss is finite, but its gradient is not", [], advice)
 
     def _rows_by_halving(self, batch: Any, size: int) -> list[int]:
-        """Those that fail by themselves. All of them, if every part that was tried has failed."""
+        """Bisects for the rows that fail alone. Returns all rows if every part that was tried has failed."""
         found, spans, trials, passed = [], [(0, size)], 0, False
         while spans and trials < _MOST_TRIALS:
             start, stop = spans.pop()

@@ -33,10 +33,10 @@ def check_callbacks(callbacks: Iterable[Callback]) -> None:
 
 @contextlib.contextmanager
 def rates_unchanged(hook: str, optimizers: Sequence[Any]) -> Iterator[None]:
-    """The rate is set anew at each step."""
+    """The next step would overwrite a rate that the hook assigns."""
 
     def rates() -> list[Any]:
-        return [rate.numpy() for rate in map(optimizer_internals.own_rate, optimizers) if not callable(rate)]
+        return [rate.numpy() for rate in optimizer_internals.rate_variables(optimizers)]
 
     before = rates()
     yield
@@ -81,7 +81,7 @@ def contents_unchanged(hook: str, module: Any, attributes: Iterable[str], reader
 def constants_unchanged(
     hook: str, module: Any, attributes: Iterable[str], layers: Sequence[Any], optimizers: Sequence[Any]
 ) -> Iterator[None]:
-    """A trace has copied the plain Python values that it read."""
+    """A trace holds the Python values that it read as constants."""
     assign = "Make it a Scheduled, or a tf.Variable(..., trainable=False) made in build() and changed with .assign()"
 
     def constants() -> Iterator[tuple[str, str, dict[str, Any]]]:

@@ -1,4 +1,4 @@
-"""What is most likely a mistake in the training loss, but may be meant. Each function yields what to say."""
+"""Likely mistakes in the training loss, which may yet be meant. Each generator yields warnings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from trainer.backend import graphs, internals
+from trainer.backend.subclassing import is_stock
 from trainer.checks.watching import Seen
 from trainer.traced.first_trace import Trace
 from trainer.traced.values import tensors_of
@@ -158,7 +159,7 @@ def _is_padded(models: list[Any], seen: Seen) -> bool:
 
 
 def _depends_on_training(layer: Any) -> bool:
-    if not type(layer).call.__module__.startswith("keras."):  # A subclass may have its own idea of training.
+    if not is_stock(type(layer).call):  # A subclass may have its own idea of training.
         return False
     if isinstance(layer, _NOISE_LAYERS):
         return getattr(layer, "rate", 1) > 0

@@ -1,4 +1,4 @@
-"""What is most likely a mistake in the model that `build` returned. Each function yields what to say."""
+"""Likely mistakes in the model that `build` returned. Each generator yields warnings."""
 
 import weakref
 from collections.abc import Iterator
@@ -6,6 +6,7 @@ from typing import Any
 
 import keras
 
+from trainer.backend.subclassing import is_stock
 from trainer.model.built import Built, Past
 from trainer.traits import Traits
 
@@ -26,7 +27,7 @@ def late_regularizers(built: Built) -> Iterator[str]:
     """A layer hands its regularizers to its weights as it makes them, and never looks at them again."""
     for layer in built.layers:
         for name, regularizer in vars(layer).items():
-            if name.endswith("_regularizer") and regularizer and type(layer).build.__module__.startswith("keras."):
+            if name.endswith("_regularizer") and regularizer and is_stock(type(layer).build):
                 stem = name.removesuffix("_regularizer")
                 for weight in layer.trainable_weights:
                     is_its = weight.name in (stem, f"{stem}_kernel") and weight.path.startswith(f"{layer.path}/")
@@ -49,7 +50,7 @@ def note_training(built: Built) -> None:
 
 
 def trained_before(built: Built) -> Iterator[str]:
-    """By another instance of the module's class, as in a search. Another class is a later stage, and means to go on."""
+    """Layers that another instance of this class has trained, as in a search. Another class reuses them on purpose."""
     if built.past.trained or isinstance(built.module, Traits):  # The second wraps a model that it was handed.
         return
     for layer in built.layers:

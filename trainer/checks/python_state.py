@@ -30,7 +30,7 @@ def reads_noted(module: Any, names: set[str], among: set[str] | None = None) -> 
 
 
 def plain_or_id(value: Any) -> Any:
-    """A variable that is replaced, and not assigned to, is as dead as a number."""
+    """Objects go by identity, as a trace misses a variable that is replaced and not assigned to."""
     return repr(value) if isinstance(value, numbers.Number | str) else id(value)
 
 
@@ -43,7 +43,7 @@ def contents(value: Any) -> Any:
 
 
 def running_values(owners: Mapping[str, Any]) -> dict[str, Any]:
-    """What code that counts or collects would change, by names such as "module.steps"."""
+    """The attributes that a Python counter or list would change, by names such as "module.steps"."""
     found: dict[str, Any] = {}
     keras_own = vars(keras.Layer(name="blank"))  # Such as `built`.
     for owner, instance in owners.items():

@@ -28,7 +28,7 @@ Key = tuple[str, int]
 def that_are_no_means(
     built: Built, objective: Objective, trace: Trace, batch: Any, adds_losses: bool
 ) -> Iterator[tuple[str | None, str]]:
-    """For each, the name that `loss` returns it under, or None for a layer's, and what to say."""
+    """Yields each such scalar's key in the result of `loss`, or None for an `add_loss` term, and a message."""
     scalars = _scalars(trace.result)
     found = {key for key, scalar in scalars.items() if _counts_by_value(scalar, trace.batch)}
     trials = _Trials(built, objective, batch)
@@ -72,7 +72,7 @@ def _scalars(values: dict[str, Any]) -> dict[Key, tf.Tensor]:
 
 
 def _counts_by_value(scalar: tf.Tensor, batch: Any) -> bool:
-    """Whether the trace picks elements, or divides, by what the batch holds. A few rows may all have one mask."""
+    """Whether the graph masks or divides by the batch's values. Trials can miss that, if their rows share one mask."""
     if not tf.is_symbolic_tensor(scalar):
         return False
     ops = [tensor.op for tensor in graphs.ancestors([scalar]).values()]

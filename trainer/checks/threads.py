@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from trainer.messages import warn
 
-_fits: list[tuple[int, bool]] = []  # Of each that is running: its thread, and whether it was given a seed.
+_fits: list[tuple[int, bool]] = []  # For each running fit: its thread, and whether it was given a seed.
 
 
 @contextlib.contextmanager

@@ -7,8 +7,7 @@ from typing import Any
 import tensorflow as tf
 
 from trainer.backend import graphs, seeds
-from trainer.checks import foreign_methods, hooks, loss, models, names, python_state, scalars, variables
-from trainer.checks.doubts import Doubts
+from trainer.checks import doubts, foreign_methods, hooks, loss, models, python_state, refusals, scalars
 from trainer.checks.watching import Watcher
 from trainer.data import Stream
 from trainer.messages import warn
@@ -24,7 +23,7 @@ class Checks:
         """`losses` are the names that optimizers minimise, and `splits` those of validation."""
         self._built, self._objective, self._losses, self._splits = built, objective, losses, splits
         self.watcher = Watcher(built)
-        """For the first trace of training, which the other checks read."""
+        """Records the first trace of training, for the other checks."""
         self._is_eager = False
         self._read_by_data: set[str] = set()
         self._foreign = foreign_methods.names(built.module)
@@ -57,7 +56,7 @@ class Checks:
         self._set_by_update = {name: value for name, value in after.items() if before.get(name, value) != value}
 
     def warn_of_counting_updates(self) -> None:
-        """Once the step is traced too. A value that ends each run of the update the same, as a switch does, is fine."""
+        """After the step is traced. A value that each call of the update sets the same, such as a flag, is fine."""
         now = self._running_values()
         for name, value in self._set_by_update.items():
             if now.get(name, value) != value:
@@ -70,24 +69,24 @@ class Checks:
         return self.watcher.running_values() | python_state.running_values(self._update_objects)
 
     def refuse_before_tracing(self) -> None:
-        variables.check_recurrent_state(self._built)
+        refusals.check_recurrent_state(self._built)
 
     def refuse_in_any_pass(self, trace: Trace) -> None:
         self._is_eager = trace.graph is None
-        variables.check_placement(self._built, trace)
-        variables.check_scheduled(self._built, trace.graph)
-        names.check_apart(list(trace.result), trace.metrics, self._built.scheduled, self._splits)
+        refusals.check_placement(self._built, trace)
+        refusals.check_scheduled(self._built, trace.graph)
+        refusals.check_names(list(trace.result), trace.metrics, self._built.scheduled, self._splits)
 
     def refuse_in_training(self, trace: Trace, stream: Stream) -> None:
-        names.check_losses(list(trace.result), self._losses)
-        variables.check_strays(self._built, self._objective, stream, trace, self.watcher.seen, self._losses)
+        refusals.check_losses(list(trace.result), self._losses)
+        refusals.check_untrained_weights(self._built, self._objective, stream, trace, self.watcher.seen, self._losses)
 
     def refuse_in_update(self, graph: tf.Graph | None) -> None:
         if graph is None:
             return
-        variables.check_scheduled(self._built, graph)
+        refusals.check_scheduled(self._built, graph)
         if self._built.hardware.replicas > 1:
-            variables.check_mirrored(self._built, graphs.written_variables(graph))
+            refusals.check_mirrored(self._built, graphs.written_variables(graph))
             for reason in loss.unsaved_randomness(graph, "The update"):
                 raise ValueError(f"{reason}. As it is, each replica would draw other numbers, and their weights part.")
 
@@ -111,7 +110,7 @@ class Checks:
         models.note_training(self._built)
         if self._built.traits.takes_own_steps:
             return
-        for doubt in Doubts(self._built, self._objective, stream, trace, self.watcher.seen).messages(self._losses):
+        for doubt in doubts.messages(self._built, self._objective, stream, trace, self.watcher.seen, self._losses):
             warn(doubt)
         if loss.compares_examples(trace, self._losses):
             if accumulate > 1:

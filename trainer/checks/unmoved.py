@@ -9,25 +9,26 @@ import numpy as np
 import tensorflow as tf
 
 from trainer.backend import internals, optimizer_internals
+from trainer.backend.subclassing import is_stock
 from trainer.backend.variables import read
 from trainer.messages import warn
 from trainer.model.built import Built
 from trainer.model.optimizers import Group
 
 _LEAST_STEPS = 8  # Behind layers that start at zero, a weight gets its first gradient a few steps in.
-_PATIENCE = 1000  # A longer run is told at this step, and not at its end.
+_PATIENCE = 1000  # A longer run is warned at this step, and not at its end.
 _MOST_NAMED = 4
 
 
 @attrs.define(eq=False)
 class _Suspect:
-    """Weights that are in order if any of them moves."""
+    """Weights that are judged together: all is well if any of them moves."""
 
     weights: list[keras.Variable]
     group: int
     checksum: str
     steps: int = 0
-    """Those that should have moved it."""
+    """The steps that should have moved them."""
 
 
 class UnmovedWeights:
@@ -36,7 +37,7 @@ class UnmovedWeights:
     def __init__(self, built: Built) -> None:
         self._built = built
         self._suspects: dict[int, _Suspect] = {}  # By the position of the first weight in the model.
-        self._cleared: set[int] = set()  # They have moved, or been told of.
+        self._cleared: set[int] = set()  # They have moved, or been warned of.
         self._restored: dict[int, tuple[str, int]] | None = {}
         self._rates: Any = np.inf
         self._waits_for_the_end = bool(built.scheduled)  # A Scheduled factor may switch a loss on late.
@@ -112,7 +113,7 @@ class UnmovedWeights:
 
 
 def _trained_by(group: Group) -> list[keras.Variable]:
-    """Without those that a MultiOptimizer holds at a rate of 0."""
+    """The group's weights, except those that a MultiOptimizer gives a rate of 0."""
     weights = []
     for member in group.members:
         rate = optimizer_internals.own_rate(member.pattern)
@@ -128,8 +129,7 @@ def _units(layers: Sequence[keras.Layer], weights: list[keras.Variable]) -> Iter
     """
     left = {id(weight): weight for weight in weights}
     for layer in layers:
-        parts = internals.all_layers(layer)
-        if not isinstance(layer, keras.Model) and all(type(part).__module__.startswith("keras.") for part in parts):
+        if not isinstance(layer, keras.Model) and all(map(is_stock, internals.all_layers(layer))):
             own = [left.pop(id(weight)) for weight in layer.weights if id(weight) in left]
             if unit := [weight for weight in own if "bias" not in weight.name]:
                 yield unit

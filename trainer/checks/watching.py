@@ -1,4 +1,4 @@
-"""Sees more of the first trace than training needs: what it called, read and drew."""
+"""Records what the first trace called, read and drew, for the checks."""
 
 import contextlib
 import functools
@@ -10,6 +10,7 @@ import keras
 import tensorflow as tf
 
 from trainer.backend import internals, patching, seeds
+from trainer.backend.subclassing import is_stock
 from trainer.backend.variables import unique
 from trainer.checks import python_state
 from trainer.model.built import Built
@@ -38,13 +39,13 @@ class Seen:
     """What cross-entropies were given with from_logits=False."""
     attributes_read: set[str] = attrs.Factory(set)
     attributes_changed: list[str] = attrs.Factory(list)
-    """Those of the module and of the user's own layers, each with its owner."""
+    """Python attributes of the module and of the user's layers, as "owner.name"."""
     moved_python_random: bool = False
-    """New layers draw their seeds there too, and so may the data's threads."""
+    """Whether Python's or NumPy's RNG advanced. New layers and input threads advance them too."""
 
 
 class Watcher:
-    """Call it for a context around a trace. `seen` is of the last one."""
+    """`with watcher():` goes around a trace. `seen` describes the last one."""
 
     def __init__(self, built: Built) -> None:
         self._built = built
@@ -63,7 +64,7 @@ class Watcher:
         self.seen.attributes_changed = [name for name, value in after.items() if before.get(name, value) != value]
 
     def running_values(self) -> dict[str, Any]:
-        layers = [layer for layer in self._built.layers if not type(layer).__module__.startswith("keras.")]
+        layers = [layer for layer in self._built.layers if not is_stock(layer)]
         return python_state.running_values({"module": self._built.module} | {layer.name: layer for layer in layers})
 
     def _on_classes(self) -> Iterator[contextlib.AbstractContextManager]:

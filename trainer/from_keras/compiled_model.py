@@ -6,9 +6,9 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.backend import compile_internals
-from trainer.backend.held_optimizers import held_optimizers
-from trainer.from_keras import batches, class_weights, losses, optimizers
+from trainer.backend import compile_internals, optimizer_internals, subclassing
+from trainer.backend.held_optimizers import held_optimizers, parts_of
+from trainer.from_keras import batches, class_weights, losses
 from trainer.from_keras.metrics import ModelMetrics, StepLogs
 from trainer.from_keras.names import Names
 from trainer.traits import Traits
@@ -45,7 +45,7 @@ class CompiledModel(Traits):
             compile_internals.keep_totals_on_each_replica(model.metrics_variables)
         self.names = Names(model)
         self.latest: dict[str, Any] = {}
-        self.metrics = ModelMetrics(model, self.names, self.latest, reports_losses=overrides(model, "compute_loss"))
+        self.metrics = ModelMetrics(model, self.names, self.latest)
         self.step_logs: dict[bool, StepLogs] = {}
         """By `training`, for each pass that runs the model's own method."""
         if self._uses_train_step or overrides(model, "train_step"):
@@ -53,9 +53,7 @@ class CompiledModel(Traits):
         if self.step_logs or overrides(model, "test_step"):
             self.step_logs[False] = StepLogs(model, self.names, self.latest)
         # Formats 1 and 2 lack both, and these initial values are what they meant.
-        self._steps_before = tf.Variable(
-            optimizers.steps_taken(model, self.takes_own_steps), dtype=tf.int64, trainable=False
-        )
+        self._steps_before = tf.Variable(self._steps_taken(model), dtype=tf.int64, trainable=False)
         self._order_offset = tf.Variable(0, dtype=tf.int64, trainable=False)
         return model
 
@@ -84,7 +82,7 @@ class CompiledModel(Traits):
             return batches.as_fit_reads(data)
         if not isinstance(data, tf.data.Dataset):
             return data
-        if not all(hasattr(spec, "dtype") for spec in tf.nest.flatten(data.element_spec)):  # That of None has none.
+        if not all(hasattr(spec, "dtype") for spec in tf.nest.flatten(data.element_spec)):  # The spec of None has none.
             data = data.map(lambda *parts: batches.without_nones(parts))
         if self._has_preprocessor:
             # In the pipeline it runs ahead of the step, which then holds no text and can be compiled.
@@ -141,7 +139,7 @@ class CompiledModel(Traits):
     def variable_groups(self) -> dict[str, list[Any]]:
         held = held_optimizers(self.model) if self.takes_own_steps else {}
         return {
-            **{f"optimizer/{key}": optimizers.state_of(optimizer) for key, optimizer in held.items()},
+            **{f"optimizer/{key}": _state_of(optimizer) for key, optimizer in held.items()},
             "metrics": compile_internals.compiled_holders(self.model),
             "step_logs": self.step_logs[True].last_values if self.takes_own_steps else [],
             "steps_before": [self._steps_before, self._order_offset],
@@ -151,14 +149,14 @@ class CompiledModel(Traits):
         self.model.train_function = None  # A trace by an earlier `model.fit` would keep the optimizer's old variables.
         if not resumes:
             for variable in (self._steps_before, self._order_offset):
-                variable.assign(optimizers.steps_taken(self.model, self.takes_own_steps))
+                variable.assign(self._steps_taken(self.model))
 
     def end_run(self, history: Any) -> None:
         self.model.history = history
 
     @property
     def _has_preprocessor(self) -> bool:
-        """As the tasks of keras-hub have, whose `fit` and `predict` take raw text or images."""
+        """True for a keras-hub task, whose `fit` and `predict` take raw text or images."""
         return hasattr(self.model, "preprocess_samples") and getattr(self.model, "preprocessor", None) is not None
 
     def _model(self) -> keras.Model:
@@ -176,6 +174,13 @@ class CompiledModel(Traits):
                 "Or train on one device, with devices=1."
             )
         return self._source
+
+    def _steps_taken(self, model: keras.Model) -> int:
+        if model.optimizer is not None and compile_internals.is_for_other_weights(model.optimizer, model.weights):
+            return 0
+        optimizers = held_optimizers(model).values() if self.takes_own_steps else [model.optimizer]
+        parts = [part for each in optimizers if each is not None for part in parts_of(each)]
+        return max((int(part.iterations.numpy()) for part in parts), default=0)
 
     def _own_step(self, batch: Any, training: bool) -> dict[str, Any]:
         if training and self.class_weight:
@@ -196,20 +201,25 @@ class CompiledModel(Traits):
         if y is None:
             raise ValueError("The model's loss needs targets. Give data of the form (x, y).")
         values = losses.values(compile_internals.outputs(compiled, y, y_pred, sample_weight))
-        return {self.names.steady(name): value for name, value in values.items()}
+        return {self.names.stable(name): value for name, value in values.items()}
 
     def _prepared(self, batch: Any) -> Any:
         if isinstance(batch, dict) and _PREPROCESSED in batch:
             return batch[_PREPROCESSED]
         batch = batches.with_nones(batch)
-        return self._preprocessed(batch) if self._has_preprocessor else batch
+        if self._has_preprocessor:
+            return self.model.preprocess_samples(*keras.utils.unpack_x_y_sample_weight(batch))
+        return batch
 
-    def _preprocessed(self, batch: Any) -> Any:
-        return self.model.preprocess_samples(*keras.utils.unpack_x_y_sample_weight(batch))
+
+def _state_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
+    """Its variables without the learning rates, which follow the script and not the checkpoint."""
+    rates = set(map(id, optimizer_internals.rate_variables(parts_of(optimizer))))
+    return [variable for variable in optimizer.variables if id(variable) not in rates]
 
 
 def overrides(model: keras.Model, method: str) -> bool:
-    return getattr(getattr(model, method), "__func__", None) is not getattr(keras.Model, method)
+    return subclassing.overrides(model, method, keras.Model)
 
 
 def check_compiled(model: keras.Model) -> None:

@@ -36,7 +36,7 @@ def _total(outputs: list[Output], means: list[Any]) -> SumOfMeans:
     if by_row:
         rows: Any = tf.add_n(by_row)
         if any(output.sample_weight is not None for output in outputs):
-            rows = Weighted(rows, 1.0)  # Says that the padding has been seen to.
+            rows = Weighted(rows, 1.0)  # Spares it the warning of unmasked padding.
         terms.insert(0, Term((), rows))
     return SumOfMeans(tuple(terms))
 
@@ -80,7 +80,7 @@ def _both(first: Any, second: Any) -> Any:
 
 
 def _lined_up(weights: Any, elements: tf.Tensor, name: str) -> tf.Tensor:
-    """With the first axes, so that a weight for each row weighs all the steps or pixels of its row."""
+    """Broadcasts from the first axis, so that a row's weight applies to all its steps or pixels."""
     given = weights.shape
     weights = tf.cast(weights, elements.dtype)
     while weights.shape.rank > elements.shape.rank and weights.shape[-1] == 1:

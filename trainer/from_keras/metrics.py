@@ -7,6 +7,7 @@ import keras
 import tensorflow as tf
 
 from trainer.backend import compile_internals
+from trainer.backend.subclassing import overrides
 from trainer.backend.variables import read, unique, zeros
 from trainer.from_keras.names import Names
 from trainer.traits import FullNames
@@ -27,20 +28,17 @@ class _Metrics:
     def _named(self, results: dict[str, Any]) -> FullNames:
         self._latest.clear()
         self._latest.update(results)
-        return FullNames({self._names.steady(name): value for name, value in results.items()})
+        return FullNames({self._names.stable(name): value for name, value in results.items()})
 
 
 class ModelMetrics(_Metrics):
     """All the metrics of a model as one. Which there are is only known at the first batch."""
 
-    def __init__(self, model: keras.Model, names: Names, latest: dict[str, Any], reports_losses: bool) -> None:
-        """`reports_losses` is whether Keras's running mean of each output's loss is in use."""
-        super().__init__(model, names, latest)
-        self._reports_losses = reports_losses
-
     def reported(self) -> list[keras.Metric]:
+        """Keras's running mean of each output's loss is updated only under a model's own `compute_loss`."""
         compiled_loss = compile_internals.compiled_loss(self._model)
-        idle = [] if compiled_loss is None or self._reports_losses else compiled_loss.metrics
+        has_own_loss = overrides(self._model, "compute_loss", keras.Model)
+        idle = [] if compiled_loss is None or has_own_loss else compiled_loss.metrics
         return [metric for metric in self._model.metrics if metric.name != "loss" and metric not in idle]
 
     def update_state(self, x: Any, y: Any, y_pred: Any, sample_weight: Any) -> None:

@@ -8,7 +8,7 @@ import keras
 from trainer.backend import compile_internals, internals
 from trainer.backend.variables import unique
 
-_TRAINERS_OWN = ("step", "learning_rate", "gradient_norm")
+_RESERVED = ("step", "learning_rate", "gradient_norm")
 
 
 class Names:
@@ -29,17 +29,17 @@ class Names:
                 if place != number:
                     self._renamed[f"{stem}_{number}"] = f"{stem}_{place}" if place else stem
 
-    def steady(self, name: str) -> str:
+    def stable(self, name: str) -> str:
         """`name` may join several, as "dense_7_auc_2" does."""
-        steady = name
+        stable = name
         if self._renamed:
             any_of_them = "|".join(sorted(self._renamed, key=len, reverse=True))
-            steady = re.sub(rf"(?<![^_/])({any_of_them})(?![^_/])", lambda match: self._renamed[match[0]], name)
-        if steady.startswith("val_") or steady in _TRAINERS_OWN:
-            steady = f"model/{steady}"
-        self._originals[steady] = name
-        return steady
+            stable = re.sub(rf"(?<![^_/])({any_of_them})(?![^_/])", lambda match: self._renamed[match[0]], name)
+        if stable.startswith("val_") or stable in _RESERVED:
+            stable = f"model/{stable}"
+        self._originals[stable] = name
+        return stable
 
-    def original(self, steady: str) -> str:
-        """Keras's name in this process, for one that `steady` has returned. Any other stays as it is."""
-        return self._originals.get(steady, steady)
+    def original(self, stable: str) -> str:
+        """Keras's name in this process, for one that `stable` has returned. Any other stays as it is."""
+        return self._originals.get(stable, stable)

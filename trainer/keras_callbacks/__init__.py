@@ -9,7 +9,7 @@ from trainer.keras_callbacks.adapter import KerasCallbacks
 
 
 def adapted(callbacks: Iterable[Any], **options: Any) -> tuple[Any, ...]:
-    """The same callbacks, with Keras's folded into one, at the place of the first. `options` go to that one."""
+    """Replaces the Keras callbacks by one `KerasCallbacks(**options)`, where the first of them stood."""
     flat = flattened(callbacks)
     places = [place for place, callback in enumerate(flat) if isinstance(callback, keras.callbacks.Callback)]
     if not places:

@@ -12,7 +12,7 @@ import keras
 from trainer.backend import callback_internals, compile_internals
 from trainer.callback import LoopCallback, Run
 from trainer.keras_callbacks import stock
-from trainer.keras_callbacks.group import Group
+from trainer.keras_callbacks.group import CallbackGroup
 from trainer.keras_callbacks.view import view_of
 from trainer.model.built import Built
 
@@ -20,7 +20,7 @@ _NEVER = sys.maxsize
 
 
 @attrs.define
-class _Place:
+class _Position:
     """Which hooks have been called, so that a resumed run calls each once."""
 
     first_epoch: int
@@ -46,38 +46,38 @@ class KerasCallbacks(LoopCallback):
         self.callbacks = list(callbacks)
         self._initial_epoch, self._validation_freq, self._given_params = initial_epoch, validation_freq, params or {}
         self.every = _NEVER
-        self._hosts: list[stock.Hosted] = []
+        self._wrappers: list[stock.Wrapper] = []
 
     def begin_before_tracing(self, model: keras.Model) -> None:
         """As `fit` does, so that whatever `on_train_begin` does to the model, its optimizer or the data counts."""
-        self._meet(model)
+        self._wrap(model)
         if model.built or compile_internals.strategy_of(model) is None:  # Under a strategy, `fit` builds it first.
-            early = stock.needing_no_run(self._hosts)
+            early = stock.needing_no_run(self._wrappers)
             for each in early:
-                each.introduce(model, self._given_params)
+                each.connect(model, self._given_params)
             for each in early:
                 each.begin()
 
-    def _meet(self, model: keras.Model) -> None:
+    def _wrap(self, model: keras.Model) -> None:
         histories = [each for each in self.callbacks if isinstance(each, keras.callbacks.History)]
         self.history = histories[-1] if histories else keras.callbacks.History()
-        self._hosts = list(map(stock.hosted, self.callbacks if histories else [*self.callbacks, self.history]))
+        self._wrappers = list(map(stock.wrapped, self.callbacks if histories else [*self.callbacks, self.history]))
         model.history, model.stop_training = self.history, False
 
     def attach(self, built: Built, learner: Any) -> None:
         self._built, self._learner, self._view = built, learner, view_of(built, learner)
-        self._place, self.every = _Place(self._initial_epoch), _NEVER
+        self._position, self.every = _Position(self._initial_epoch), _NEVER
         self._epoch_logs: dict[str, Any] | None = None  # From validation until the epoch's end.
-        if not self._hosts:
-            self._meet(self._view.model)
-        self._group, self._hosts = Group(self._hosts, self._view, learner), []
+        if not self._wrappers:
+            self._wrap(self._view.model)
+        self._group, self._wrappers = CallbackGroup(self._wrappers, self._view, learner), []
 
     def get_state(self) -> dict[str, Any]:
-        return {"place": attrs.asdict(self._place)} | self._group.get_state()
+        return {"place": attrs.asdict(self._position)} | self._group.get_state()
 
     def set_state(self, state: dict[str, Any]) -> None:
-        self._place = _Place(**state["place"])
-        self._set_batch(self._place.batch)
+        self._position = _Position(**state["place"])
+        self._set_batch(self._position.batch)
         self._group.set_state(state)
 
     def on_start(self, run: Run) -> None:
@@ -87,7 +87,7 @@ class KerasCallbacks(LoopCallback):
         self.params = {"verbose": verbose, "epochs": epochs, "steps": length.epoch_steps} | self._given_params
         if not model.compiled:
             stock.choose_modes(self.callbacks, self._built.metrics)
-        self._group.epoch = max(run.epoch - 1, 0) if self._place.epoch is None else self._place.epoch
+        self._group.epoch = max(run.epoch - 1, 0) if self._position.epoch is None else self._position.epoch
         self._group.begin(run, self.params)
         self._last_logs = {name: column[-1] for name, column in self.history.history.items() if column and run.step}
         self._follow_backup(run)
@@ -96,32 +96,34 @@ class KerasCallbacks(LoopCallback):
         """`BackupAndRestore` may just have loaded a model that is some epochs in."""
         epoch = callback_internals.restored_epoch(self._view.model)
         if epoch:
-            self._place.first_epoch = epoch
+            self._position.first_epoch = epoch
             self._built.traits.begin_run(resumes=False)
             if epoch >= self.params["epochs"]:
                 run.stop()
 
     def is_due_before_steps(self, run: Run) -> bool:
         self._group.rates.apply()
-        place, begins_batch = self._place, self._place.batch is None and bool(self._group.followers["train"])
-        if place.epoch is not None and begins_batch and not self._group.hears_batches_begin():
-            self._set_batch(run.step - place.epoch_start)  # Which spares each step a hook.
+        position = self._position
+        begins_batch = position.batch is None and bool(self._group.batch_listeners["train"])
+        if position.epoch is not None and begins_batch and not self._group.has_batch_begin_hook():
+            self._set_batch(run.step - position.epoch_start)  # Saves a hook call at each step.
             return False
-        return place.epoch is None or begins_batch
+        return position.epoch is None or begins_batch
 
     def before_steps(self, run: Run) -> None:
-        place = self._place
-        if place.epoch is None:
-            place.epoch, place.epoch_start, self._group.epoch = run.epoch, run.step, run.epoch
-            self._group.call(run, "on_epoch_begin", place.first_epoch + place.epoch, {})
-        if self._group.followers["train"] or self._view.model.stop_training:  # Keras looks at that only after a batch.
-            self._set_batch(run.step - place.epoch_start)
-            self._group.call_for_batch(run, "train", "begin", run.step - place.epoch_start, {})
+        position = self._position
+        if position.epoch is None:
+            position.epoch, position.epoch_start, self._group.epoch = run.epoch, run.step, run.epoch
+            self._group.call(run, "on_epoch_begin", position.first_epoch + position.epoch, {})
+        # Keras reads `stop_training` only after a batch, so one more step is due.
+        if self._group.batch_listeners["train"] or self._view.model.stop_training:
+            self._set_batch(run.step - position.epoch_start)
+            self._group.call_for_batch(run, "train", "begin", run.step - position.epoch_start, {})
         self._view.check_unchanged()
 
     def on_step(self, run: Run) -> None:
         """Also at an epoch's end, where the last group of `steps_per_execution` batches may be short."""
-        batch = self._place.batch
+        batch = self._position.batch
         if batch is not None:
             self._set_batch(None)
             last = batch + self._view.steps_per_execution - 1
@@ -135,7 +137,7 @@ class KerasCallbacks(LoopCallback):
         is_spike = math.isfinite(loss) and run.settings["trainer"]["spike_factor"]
         if is_spike or not self._group.terminators:
             return False
-        self._place.bad_loss = math.nan if math.isfinite(loss) else loss
+        self._position.bad_loss = math.nan if math.isfinite(loss) else loss
         return True
 
     def validate(self, run: Run, evaluate: Callable[..., dict[str, float]]) -> dict[str, float]:
@@ -174,16 +176,16 @@ class KerasCallbacks(LoopCallback):
 
     def _set_batch(self, batch: int | None) -> None:
         """`every` becomes the one step after which `on_step` is due."""
-        self._place.batch = batch
-        self.every = _NEVER if batch is None else self._place.epoch_start + batch + self._view.steps_per_execution
+        self._position.batch = batch
+        self.every = _NEVER if batch is None else self._position.epoch_start + batch + self._view.steps_per_execution
 
     def _ends_epoch(self, run: Run) -> bool:
-        epoch = self._place.epoch
+        epoch = self._position.epoch
         is_last_step = run.stopped or self._learner.length.reached(run.step, run.epoch)
         return epoch is not None and (run.epoch > epoch or is_last_step)
 
     def _is_validated(self, run: Run) -> bool:
-        number = self._place.first_epoch + (run.epoch if self._place.epoch is None else self._place.epoch) + 1
+        number = self._position.first_epoch + (run.epoch if self._position.epoch is None else self._position.epoch) + 1
         frequency = self._validation_freq
         return number % frequency == 0 if isinstance(frequency, int) else number in frequency
 
@@ -191,14 +193,14 @@ class KerasCallbacks(LoopCallback):
         logs = self._with_bad_loss(self._view.logs(run.metrics))
         self._view.note_metrics(logs)
         self.on_step(run)
-        if self._place.bad_loss is not None:
+        if self._position.bad_loss is not None:
             for callback in self._group.terminators:
-                if callback not in self._group.followers["train"]:
-                    callback.on_train_batch_end(run.step - self._place.epoch_start - 1, logs=dict(logs))
+                if callback not in self._group.batch_listeners["train"]:
+                    callback.on_train_batch_end(run.step - self._position.epoch_start - 1, logs=dict(logs))
         return logs
 
     def _with_bad_loss(self, logs: dict[str, Any]) -> dict[str, Any]:
-        return logs if self._place.bad_loss is None else logs | {"loss": self._place.bad_loss}
+        return logs if self._position.bad_loss is None else logs | {"loss": self._position.bad_loss}
 
     def _validated(self, run: Run, evaluate: Callable[..., dict[str, float]]) -> tuple[dict[str, float], dict]:
         """The Trainer's results, and the logs that Keras makes of those of "val"."""
@@ -216,7 +218,7 @@ class KerasCallbacks(LoopCallback):
 
         model.stop_evaluating = False
         self._group.call(run, "on_test_begin", {})
-        results = evaluate(each_batch if self._group.followers["test"] else None)
+        results = evaluate(each_batch if self._group.batch_listeners["test"] else None)
         if unfinished:
             self._group.call_for_batch(run, "test", "end", *unfinished.pop())
         logs = self._view.logs({name[4:]: value for name, value in results.items() if name.startswith("val_")})
@@ -225,11 +227,11 @@ class KerasCallbacks(LoopCallback):
 
     def _end_epoch(self, run: Run, logs: dict[str, Any]) -> dict[str, float]:
         """Returns the numbers that the callbacks have added to the logs."""
-        place, logs = self._place, dict(sorted(logs.items()))
-        given, number = set(logs), place.first_epoch + (place.epoch or 0)
+        position, logs = self._position, dict(sorted(logs.items()))
+        given, number = set(logs), position.first_epoch + (position.epoch or 0)
         self._group.call(run, "on_epoch_end", number, logs)
-        place.epoch, self._epoch_logs, self._last_logs = None, None, logs
-        is_cut_short = place.first_epoch != self._initial_epoch and number + 1 >= self.params["epochs"]
+        position.epoch, self._epoch_logs, self._last_logs = None, None, logs
+        is_cut_short = position.first_epoch != self._initial_epoch and number + 1 >= self.params["epochs"]
         if self._view.model.stop_training or is_cut_short:
             run.stop()
         added = {name: value for name, value in logs.items() if name not in given}

@@ -29,10 +29,10 @@ class Attributes:
     What the hooks have changed is restored. The rest are settings, which a script may edit before it resumes.
     """
 
-    def __init__(self, callback: keras.callbacks.Callback, left_out: Collection[str]) -> None:
-        self._callback, self._left_out = callback, {"params", "_model", *left_out}
+    def __init__(self, callback: keras.callbacks.Callback, unsaved: Collection[str]) -> None:
+        self._callback, self._unsaved = callback, {"params", "_model", *unsaved}
         self._was_used = getattr(callback, "params", None) is not None
-        self._first = {name: _fingerprint(value) for name, value in self._attributes().items()}
+        self._initial = {name: _fingerprint(value) for name, value in self._attributes().items()}
 
     def get_state(self) -> dict[str, dict[str, Any]]:
         state: dict[str, dict[str, Any]] = {"changed": {}, "unchanged": {}, "variables": {}}
@@ -40,7 +40,7 @@ class Attributes:
             if variables := self._own_variables(value):
                 state["variables"][name] = list(map(read, variables))
                 continue
-            is_unchanged = name in self._first and _fingerprint(value) == self._first[name]
+            is_unchanged = name in self._initial and _fingerprint(value) == self._initial[name]
             if is_unchanged and _size(value) > _FEW:
                 continue
             try:
@@ -71,7 +71,7 @@ class Attributes:
         return [variable for variable in found if id(variable) not in known]
 
     def _attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._callback).items() if name not in self._left_out}
+        return {name: value for name, value in vars(self._callback).items() if name not in self._unsaved}
 
 
 def _variables(value: Any) -> list[Any]:

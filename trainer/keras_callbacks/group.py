@@ -5,6 +5,9 @@ import contextlib
 from collections.abc import Iterator, Sequence
 from typing import Any
 
+import keras
+
+from trainer.backend.subclassing import overrides
 from trainer.backend.variables import Backup
 from trainer.callback import Run
 from trainer.keras_callbacks import stock
@@ -19,50 +22,56 @@ class _Copied(dict):
         return self
 
 
-class Group:
-    def __init__(self, hosts: Sequence[stock.Hosted], view: View, learner: Any) -> None:
+class CallbackGroup:
+    def __init__(self, wrappers: Sequence[stock.Wrapper], view: View, learner: Any) -> None:
         self._view, self._learner = view, learner
         self.rates = RateLink(learner, view.uses_own_optimizer)
         self.epoch = 0
         """The run's epoch that the hooks are about, for a schedule that goes by epochs."""
-        self.followers: dict[str, list[Any]] = {}
-        """For "train" and "test", those that are called around each batch."""
-        self._hosted: dict[str, stock.Hosted] = {}
+        self.batch_listeners: dict[str, list[Any]] = {}
+        """For "train" and "test", the callbacks that have batch hooks."""
+        self._wrappers: dict[str, stock.Wrapper] = {}
         ranks: collections.Counter[str] = collections.Counter()
-        for each in hosts:
+        for each in wrappers:
             kind = type(each.callback).__name__
-            self._hosted[f"{kind}-{ranks[kind]}"] = each
+            self._wrappers[f"{kind}-{ranks[kind]}"] = each
             ranks[kind] += 1
         self._saved: dict[str, Any] = {}
         self._states: dict[int, Any] = {}
 
     @property
+    def callbacks(self) -> list[keras.callbacks.Callback]:
+        return [each.callback for each in self._wrappers.values()]
+
+    @property
     def terminators(self) -> list[Any]:
-        return [each.callback for each in self._hosted.values() if isinstance(each, stock.TerminateOnNaN)]
+        return [each.callback for each in self._wrappers.values() if isinstance(each, stock.TerminateOnNaN)]
 
     def get_state(self) -> dict[str, Any]:
         """It is asked for around every hook, so only the callbacks that have been called since are read again."""
-        for each in self._hosted.values():
+        for each in self._wrappers.values():
             if id(each.callback) not in self._states:
                 self._states[id(each.callback)] = each.get_state(self._view.saved_name)
-        states = _Copied({key: self._states[id(each.callback)] for key, each in self._hosted.items()})
+        states = _Copied({key: self._states[id(each.callback)] for key, each in self._wrappers.items()})
         return {"rates": dict(self.rates.assigned), "callbacks": states}
 
     def set_state(self, state: dict[str, Any]) -> None:
-        """The callbacks get theirs in `begin`."""
+        """The callbacks get their states in `begin`."""
         self.rates.assigned, self._saved = state["rates"], state["callbacks"]
         self.rates.apply()
 
     def begin(self, run: Run, params: dict[str, Any]) -> None:
-        self._hosted = {key: each for key, each in self._hosted.items() if each.takes_part(run, self._learner)}
+        self._wrappers = {key: each for key, each in self._wrappers.items() if each.takes_part(run, self._learner)}
         for phase in ("train", "test"):
-            self.followers[phase] = [each.callback for each in self._hosted.values() if each.follows_batches(phase)]
-        # What `on_train_begin` does to the model, a resumed run has had at its first start.
+            self.batch_listeners[phase] = [
+                each.callback for each in self._wrappers.values() if each.has_batch_hooks(phase)
+            ]
+        # A resumed run's checkpoint already holds what `on_train_begin` did to the model.
         unchanged = Backup(self._learner.variables().values() if self._saved else ())
         with unchanged, self._calling(run, keeps_rates=not self._saved):
-            for each in self._hosted.values():
-                each.introduce(self._view.model, params)
-            for key, each in self._hosted.items():
+            for each in self._wrappers.values():
+                each.connect(self._view.model, params)
+            for key, each in self._wrappers.items():
                 if key in self._saved:
                     each.resume(self._saved[key], self._view.present_name)
                 else:
@@ -70,7 +79,7 @@ class Group:
         self._saved, self._states = {}, {}
 
     def call(self, run: Run, hook: str, *arguments: Any) -> None:
-        listeners = [each.callback for each in self._hosted.values() if stock.overrides(each.callback, hook)]
+        listeners = [callback for callback in self.callbacks if overrides(callback, hook, keras.callbacks.Callback)]
         if listeners:
             self._states = {}  # A callback may change another.
             with self._calling(run), self._view.with_last_metrics(hook == "on_epoch_end"):
@@ -79,16 +88,16 @@ class Group:
 
     def call_for_batch(self, run: Run, phase: str, moment: str, batch: int, logs: dict[str, Any]) -> None:
         with self._calling(run):
-            for callback in self.followers[phase]:
+            for callback in self.batch_listeners[phase]:
                 self._states.pop(id(callback), None)
                 getattr(callback, f"on_{phase}_batch_{moment}")(batch, logs=logs)
 
-    def hears_batches_begin(self) -> bool:
-        hooks = ("on_train_batch_begin", "on_batch_begin")
-        return any(stock.overrides(callback, hook) for callback in self.followers["train"] for hook in hooks)
+    def has_batch_begin_hook(self) -> bool:
+        hooks, base = ("on_train_batch_begin", "on_batch_begin"), keras.callbacks.Callback
+        return any(overrides(callback, hook, base) for callback in self.batch_listeners["train"] for hook in hooks)
 
     def close(self) -> None:
-        for each in self._hosted.values():
+        for each in self._wrappers.values():
             each.close()
 
     @contextlib.contextmanager

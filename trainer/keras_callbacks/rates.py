@@ -8,6 +8,7 @@ import keras
 import numpy as np
 
 from trainer.backend import optimizer_internals
+from trainer.backend.variables import as_decimal
 from trainer.callback import Run
 
 
@@ -17,7 +18,7 @@ class RateLink:
     def __init__(self, learner: Any, uses_own_optimizer: bool) -> None:
         self._learner, self._uses_own_optimizer = learner, uses_own_optimizer
         self.assigned: dict[str, float] = {}
-        """By the optimizer's place among the members."""
+        """The constant rates that hooks have set, by the index of their optimizer."""
 
     def apply(self) -> None:
         """After a resume, and whenever the optimizers may have been made anew."""
@@ -46,14 +47,14 @@ class RateLink:
         self, place: str, rates: Any, variable: keras.Variable, run: Run, epoch: int, keeps_changes: bool
     ) -> Iterator[None]:
         """The variable holds the present rate during the hook, and the unscaled one after it."""
-        own = now = _value(variable.value.numpy())
+        own = now = as_decimal(variable.value.numpy())
         present = rates.block(max(run.step - 1, 0), 1, epoch)[0] * run.rate_scale
-        shown = _value(np.asarray(present, variable.dtype))
+        shown = as_decimal(np.asarray(present, variable.dtype))
         if shown != own:
             variable.value.assign(shown)
         try:
             yield
-            now = _value(variable.value.numpy())
+            now = as_decimal(variable.value.numpy())
             if now != shown and keeps_changes:
                 self._follow(place, rates, run, now, present)
         finally:
@@ -69,8 +70,3 @@ class RateLink:
             self.apply()
         elif place == "0":  # The others keep their ratio to it.
             run.rate_scale *= rate / present
-
-
-def _value(array: Any) -> float:
-    """0.001, and not float32's 0.0010000000474974513."""
-    return float(str(np.asarray(array)))

@@ -11,6 +11,7 @@ import tensorflow as tf
 
 from trainer import traits
 from trainer.backend import callback_internals, files
+from trainer.backend.subclassing import overrides
 from trainer.callback import Run
 from trainer.keras_callbacks.attributes import Attributes
 from trainer.masking import masked
@@ -23,33 +24,33 @@ _BATCH_HOOKS = {
 }
 
 
-class Hosted:
+class Wrapper:
     kind: Any = _Callback
-    left_out: tuple[str, ...] = ("min_delta",)  # A monitor flips its sign at its first epoch, in each process.
+    unsaved: tuple[str, ...] = ("min_delta",)  # A monitor flips its sign at its first epoch, in each process.
     writes_files = False
 
     def __init__(self, callback: Any) -> None:
         self.callback = callback
-        self._attributes = Attributes(callback, self.left_out if isinstance(callback, _STOCK) else ())
+        self._attributes = Attributes(callback, self.unsaved if isinstance(callback, _STOCK) else ())
         self._has_begun = False
 
     def takes_part(self, run: Run, learner: Any) -> bool:
         return not self.writes_files or (run.is_chief and not run.is_trial)
 
-    def follows_batches(self, phase: str) -> bool:
+    def has_batch_hooks(self, phase: str) -> bool:
         """Whether it must be called around each batch of "train" or "test"."""
-        idle = self.kind if self.has_idle_batch_hooks() else _Callback
-        return any(overrides(self.callback, hook, idle) for hook in _BATCH_HOOKS[phase])
+        base = self.kind if self.has_idle_batch_hooks() else _Callback
+        return any(overrides(self.callback, hook, base) for hook in _BATCH_HOOKS[phase])
 
     def has_idle_batch_hooks(self) -> bool:
-        """Whether those of its stock class do nothing, with its present settings."""
+        """Whether the batch hooks of its stock class do nothing, with its present settings."""
         return False
 
     def get_state(self, rename: Rename) -> dict[str, Any]:
         """`rename` turns the name of a log into one that is the same in every process."""
         return self._attributes.get_state()
 
-    def introduce(self, model: keras.Model, params: dict[str, Any]) -> None:
+    def connect(self, model: keras.Model, params: dict[str, Any]) -> None:
         if not self._has_begun:
             self.callback.set_model(model)
             self.callback.set_params(params)
@@ -70,7 +71,7 @@ class Hosted:
         """After an error, when Keras calls no hook."""
 
 
-class _ModelCheckpoint(Hosted):
+class _ModelCheckpoint(Wrapper):
     kind = keras.callbacks.ModelCheckpoint
     writes_files = True
 
@@ -94,20 +95,20 @@ class _BackupAndRestore(_ModelCheckpoint):
         return True
 
 
-class _TensorBoard(Hosted):
+class _TensorBoard(Wrapper):
     kind = keras.callbacks.TensorBoard
-    left_out = callback_internals.TENSORBOARD_PROFILER_STATE
+    unsaved = callback_internals.TENSORBOARD_PROFILER_STATE
     writes_files = True
 
     def has_idle_batch_hooks(self) -> bool:
         return self.callback.update_freq == "epoch" and not callback_internals.profiles(self.callback)
 
 
-class _CSVLogger(Hosted):
+class _CSVLogger(Wrapper):
     """A resumed run drops the rows after its checkpoint, and appends."""
 
     kind = keras.callbacks.CSVLogger
-    left_out = ("append", "append_header", "keys")
+    unsaved = ("append", "append_header", "keys")
     writes_files = True
 
     def get_state(self, rename: Rename) -> dict[str, Any]:
@@ -134,9 +135,9 @@ class _CSVLogger(Hosted):
             self.callback.csv_file.close()
 
 
-class _History(Hosted):
+class _History(Wrapper):
     kind = keras.callbacks.History
-    left_out = ("history",)
+    unsaved = ("history",)
 
     def get_state(self, rename: Rename) -> dict[str, Any]:
         columns = {rename(name): list(filter(_can_be_saved, column)) for name, column in self.callback.history.items()}
@@ -154,7 +155,7 @@ def _can_be_saved(value: Any) -> bool:
     )
 
 
-class _SwapEMAWeights(Hosted):
+class _SwapEMAWeights(Wrapper):
     kind = keras.callbacks.SwapEMAWeights
 
     def takes_part(self, run: Run, learner: Any) -> bool:
@@ -163,7 +164,7 @@ class _SwapEMAWeights(Hosted):
         return traits.of(run.module).takes_own_steps or not averages
 
 
-class TerminateOnNaN(Hosted):
+class TerminateOnNaN(Wrapper):
     """The compiled step checks each loss, so this is called for a bad one alone. A model's own step has no check."""
 
     kind = keras.callbacks.TerminateOnNaN
@@ -182,18 +183,14 @@ _SPECIAL = (_ModelCheckpoint, _BackupAndRestore, _TensorBoard, _CSVLogger, _Hist
 _STOCK = (*_MONITORS, *(special.kind for special in _SPECIAL))
 
 
-def overrides(callback: keras.callbacks.Callback, hook: str, base: Any = _Callback) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(base, hook)
+def wrapped(callback: keras.callbacks.Callback) -> Wrapper:
+    return next((special for special in _SPECIAL if isinstance(callback, special.kind)), Wrapper)(callback)
 
 
-def hosted(callback: keras.callbacks.Callback) -> Hosted:
-    return next((special for special in _SPECIAL if isinstance(callback, special.kind)), Hosted)(callback)
-
-
-def needing_no_run(hosts: list[Hosted]) -> list[Hosted]:
+def needing_no_run(wrappers: list[Wrapper]) -> list[Wrapper]:
     """Those that can begin before a run is set up. One behind `BackupAndRestore` must see the model that it loads."""
-    ahead = itertools.takewhile(lambda each: not isinstance(each, _BackupAndRestore), hosts)
-    return [each for each in ahead if type(each) is Hosted]
+    ahead = itertools.takewhile(lambda each: not isinstance(each, _BackupAndRestore), wrappers)
+    return [each for each in ahead if type(each) is Wrapper]
 
 
 def choose_modes(callbacks: list[Any], metrics: dict[str, Any]) -> None:

@@ -46,7 +46,7 @@ class View:
                 del attributes["optimizer"]
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
-        """From results that were read just now. Keras's logs have a rate only if a callback adds one."""
+        """Keras's logs from the Trainer's latest results. They have a rate only if a callback adds one."""
         return {name: values[name] for name in sorted(values) if name.partition("/")[0] != "learning_rate"}
 
     def step_logs(self, values: Mapping[str, float]) -> dict[str, Any]:
@@ -87,13 +87,13 @@ class _CompiledView(View):
         logs = super().logs(values)
         for name, value in self._module.latest.items():
             if np.ndim(value):
-                steady = self._module.names.steady(name)
-                logs = {key: each for key, each in logs.items() if not key.startswith(f"{steady}/")}
-                logs[steady] = np.asarray(value) if np.size(value) > 1 else float(np.ravel(value)[0])
+                stable = self._module.names.stable(name)
+                logs = {key: each for key, each in logs.items() if not key.startswith(f"{stable}/")}
+                logs[stable] = np.asarray(value) if np.size(value) > 1 else float(np.ravel(value)[0])
         return dict(sorted((self._module.names.original(name), value) for name, value in logs.items()))
 
     def step_logs(self, values: Mapping[str, float]) -> dict[str, Any]:
-        """A model's own `train_step` has its return value handed on."""
+        """Batch hooks get what a model's own `train_step` returned."""
         if not self._module.takes_own_steps:
             return self.logs(values)
         returned = self._module.step_logs[True].of_last_step()
@@ -101,7 +101,7 @@ class _CompiledView(View):
 
     def saved_name(self, name: str) -> str:
         bare = name.removeprefix("val_")
-        return name.removesuffix(bare) + self._module.names.steady(bare)
+        return name.removesuffix(bare) + self._module.names.stable(bare)
 
     def present_name(self, saved: str) -> str:
         bare = saved.removeprefix("val_")
@@ -123,7 +123,7 @@ class _CompiledView(View):
             )
 
     def note_metrics(self, logs: Mapping[str, Any]) -> None:
-        """Call it while they hold a whole pass. The Trainer resets them at once, and `fit` only at the next epoch."""
+        """Snapshots the metrics after a pass. The Trainer resets them at once, and `fit` only at the next epoch."""
         with Backup(self._totals):
             for tracker in self._trackers:
                 if tracker.name in logs and not self._module.takes_own_steps:  # The Trainer's step keeps its own means.

@@ -41,14 +41,13 @@ def load_tables(module: Any, saved: dict[str, Any], warns: bool = True) -> None:
 @contextlib.contextmanager
 def preserved(module: Any) -> Iterator[None]:
     """Undoes any `adapt` of layers that were adapted before."""
-    own_tables, layers = tables(module), normalizations(module)
+    own_tables = tables(module)
     try:
-        with variables.Backup(weight for layer in layers for weight in layer.weights):
+        with variables.Backup(weight for layer in normalizations(module) for weight in layer.weights):
             yield
     finally:
         load_tables(module, own_tables, warns=False)
-        for layer in layers:
-            layer.finalize_state()
+        finalize(module)
 
 
 def _words(vocabulary: np.ndarray) -> np.ndarray:
@@ -81,8 +80,14 @@ def awaits_adapt(module: Any, saved_variables: Container[str]) -> bool:
 
 
 def normalizations(module: Any) -> list[Any]:
-    """The built ones. Each computes with copies of its weights, which `finalize_state` makes."""
+    """The `Normalization` layers that are built."""
     return [layer for _, layer in _layers(module, keras.layers.Normalization) if layer.built]
+
+
+def finalize(module: Any) -> None:
+    """Call it after assigning weights, as a `Normalization` computes with copies of its own."""
+    for layer in normalizations(module):
+        layer.finalize_state()
 
 
 def _table_of(layer: Any) -> dict[str, tf.Tensor]:

@@ -19,7 +19,7 @@ _SETTLING_LAGS = 3  # A moving statistic has forgotten 95% of its initial value 
 
 
 class Averages:
-    """Those of one `Group`. It outlives a change of `trainable`."""
+    """The extra averages of one `Group`. They outlive a change of `trainable`."""
 
     def __init__(
         self, name: str, models: Sequence[keras.Model], choose: Callable[[Any], keras.Optimizer], accumulate: int
@@ -69,7 +69,8 @@ class Averages:
             for statistic in _statistics(layer):
                 self._keep(statistic, self._choose(layer.weights[0]).use_ema)
         self._schedule_free = {}
-        for optimizer, weights in ((member.optimizer, member.variables) for member in members):
+        for member in members:
+            optimizer, weights = member.optimizer, member.variables
             is_schedule_free = isinstance(optimizer, keras.optimizers.ScheduleFreeAdamW) and not optimizer.use_ema
             if is_schedule_free and normalizing:
                 warn(
@@ -100,7 +101,7 @@ class Averages:
         self._steps.assign(steps + 1)
 
     def _rule(self, weight: Any) -> tuple[float, int]:
-        """The momentum of its average, and for how many steps after the first that is only a copy.
+        """The momentum of a weight's average, and the warm-up steps in which the average only copies the weight.
 
         An average with momentum m lags by m / (1 - m) steps. A moving statistic lags already, and is measured one
         step before the weights that it goes with. Its average adds what is missing to the lag of the weights'.
@@ -117,7 +118,7 @@ class Averages:
         return missing / (1 + missing), int(_SETTLING_LAGS * own_lag)
 
     def _keep(self, weight: Any, is_averaged: bool) -> None:
-        """An average that no rule moves, as one from another optimizer's checkpoint, would hide all training."""
+        """Adds or drops an average. A stale one, as from another optimizer's checkpoint, would hide all training."""
         if is_averaged:
             self._add(weight)
         else:

@@ -83,7 +83,7 @@ class Built:
 
     @property
     def metrics(self) -> dict[str, keras.Metric]:
-        """The module's own, and those that layers keep, each under the name of its attribute."""
+        """The metrics of the module and of its layers, each under the name of its attribute."""
         if (own := self.traits.own_metrics) is not None:
             return own
         found = inventory.members(self.module, keras.Metric)
@@ -164,7 +164,7 @@ def given_model(module: Module) -> Any:
 
 
 def build(module: Module, hardware: Hardware, precision: str | None, seed: int, adopt: bool = False) -> Built:
-    """`adopt` keeps the `given_model`, unless `build` builds on it."""
+    """With `adopt` a model that the user put in `module.model` stays, unless `build()` reuses its layers."""
     past = past_of(module)
     is_copy = past is not None
     if past is None:

@@ -26,7 +26,7 @@ class NotPlain(TypeError):
 
 
 def names(module: Any) -> list[str]:
-    """Call it before `build`, which adds attributes that are results. Those of the class count too."""
+    """Call it before `build`, whose attributes are no hyperparameters. Class attributes count too."""
     of_classes = [name for base in reversed(type(module).__mro__) for name in vars(base)]
     every = dict.fromkeys([*of_classes, *inventory.attributes(module)])
     public = [name for name in every if not name.startswith("_") and name != "model"]
@@ -34,7 +34,7 @@ def names(module: Any) -> list[str]:
 
 
 def values(module: Any, names: list[str]) -> dict[str, Any]:
-    """The plain ones, as JSON values."""
+    """The named attributes that have a JSON form, in that form."""
     found = {}
     for name, value in _attributes(module, names):
         with contextlib.suppress(NotPlain):

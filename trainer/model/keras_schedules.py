@@ -53,7 +53,7 @@ class PagedSchedule:
 
 
 def _settings(value: Any) -> Any:
-    """What a trace of a schedule copies, in a form that can be compared."""
+    """The Python attributes that a trace of the schedule captures, in a form that can be compared."""
     if isinstance(value, KerasSchedule):
         return _settings(list(vars(value).values()))
     if isinstance(value, list | tuple):

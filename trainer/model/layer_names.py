@@ -28,7 +28,7 @@ def weights_by_layer(models: dict[str, keras.Model]) -> dict[str, list[keras.Var
 
 
 def _under(parent: keras.Layer, prefix: str) -> Iterator[tuple[str, keras.Layer]]:
-    """Each layer comes after those under it."""
+    """The sublayers that have weights, with their paths, in post-order."""
     counts: collections.Counter[str] = collections.Counter()
     layers = [layer for layer in internals.sublayers(parent) if layer.weights]
     numbered_by_user = {_stem(layer) for layer in layers if _has_a_number_that_keras_never_gave(layer)}

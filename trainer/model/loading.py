@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from trainer.backend import variables
+from trainer.backend.subclassing import is_stock
 from trainer.checkpoints import format
 from trainer.messages import difference
 from trainer.model import adapted
@@ -28,7 +29,7 @@ class Loader:
     def take_back(self) -> None:
         """Restores the state from before loading, as when the checkpoint turns out to be another run's."""
         self._own_values.restore()
-        self._finalize()
+        adapted.finalize(self._built.module)
         adapted.load_tables(self._built.module, self._own_tables, warns=False)
         self._built.past.frames = self._own_frames
         self._flags.set_state(self._own_flags)
@@ -72,20 +73,14 @@ class Loader:
     def assign(self, ours: dict[str, Any]) -> None:
         for name in ours.keys() & self._values.keys():
             ours[name].assign(self._values[name])
-        self._finalize()
-
-    def _finalize(self) -> None:
-        """A `Normalization` computes with copies of its weights."""
-        for layer in adapted.normalizations(self._built.module):
-            layer.finalize_state()
+        adapted.finalize(self._built.module)
 
 
 def architecture(layers: list[Any]) -> list[str]:
     """Keras's own layers, with their activations. The user's classes are left out, so that they can be renamed."""
     described = []
     for layer in layers:
-        is_stock = type(layer).__module__.startswith("keras.")
-        if is_stock and not isinstance(layer, keras.Model | keras.layers.InputLayer):
+        if is_stock(layer) and not isinstance(layer, keras.Model | keras.layers.InputLayer):
             activation = getattr(getattr(layer, "activation", None), "__name__", "")
             described.append(f"{type(layer).__name__} {activation}".strip())
     return described

@@ -24,10 +24,11 @@ class Member:
 
     optimizer: keras.Optimizer
     pattern: keras.Optimizer
+    """The user's optimizer, of which `optimizer` is a clone."""
     variables: list[keras.Variable]
     rates: Rates
     slots: dict[int, list[keras.Variable]] = attrs.Factory(dict)
-    """Its variables for each weight, by the weight's id."""
+    """The slot variables, by the id of their weight."""
     cohorts: Cohorts | None = None
     """None until a hook thaws a weight."""
     _sharded: set[int] = attrs.Factory(set)

@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 import keras
-import numpy as np
 import tensorflow as tf
 
 from trainer.backend import optimizer_internals
+from trainer.backend.variables import as_decimal
 from trainer.messages import suggest
 
 _Scaled = keras.optimizers.LossScaleOptimizer
@@ -22,7 +22,7 @@ ELEMENTWISE = tuple(
     _STOCK[name]
     for name in ("sgd", "adagrad", "adadelta", "rmsprop", "ftrl", "adam", "adamw", "adamax", "nadam", "lion")
 )
-"""Each updates an element from that element's own gradient and slots alone, so it can run on part of a weight."""
+"""Optimizers whose update is elementwise, so they can run on a slice of a weight."""
 
 
 def check_form(optimizer: Any) -> None:
@@ -64,7 +64,7 @@ def own_schedule(pattern: keras.Optimizer) -> Any:
     """Its rate, in a form that `schedule=` takes."""
     rate = optimizer_internals.own_rate(pattern)
     if isinstance(rate, keras.Variable):
-        return float(str(np.asarray(rate.numpy())))  # 0.001, not float32's 0.0010000000474974513.
+        return as_decimal(rate.numpy())
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
         return rate
     return lambda step: rate()

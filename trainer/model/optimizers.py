@@ -11,10 +11,12 @@ from trainer.backend import compile_internals, optimizer_internals, patching, va
 from trainer.backend.variables import read, unique
 from trainer.messages import suggest, warn
 from trainer.model import optimizer_patterns as patterns
-from trainer.model import own_optimizer, sharding, tables
+from trainer.model import sharding, tables
 from trainer.model.averages import Averages
 from trainer.model.built import Built
+from trainer.model.keras_schedules import KerasSchedule
 from trainer.model.members import Member
+from trainer.model.own_optimizer import Later
 from trainer.model.rates import Length, Rates
 from trainer.model.trainable import trainable_weights
 
@@ -31,7 +33,7 @@ class Group:
     variables: list[keras.Variable]
     members: list[Member]
     rates: Rates
-    """The one that is reported."""
+    """The rates that are logged: those of the default optimizer, in a `MultiOptimizer`."""
     averages: Averages | None = None
 
     @property
@@ -82,7 +84,22 @@ class Options:
     """Whether a compiled model brought the optimizer. The run then goes on from its state."""
 
 
-class Optimizers:
+class Groups:
+    """A run's optimizers, whether the Trainer applies them or a model's own `train_step` does."""
+
+    groups: list[Group]
+
+    @property
+    def members(self) -> list[Member]:
+        return [member for group in self.groups for member in group.members]
+
+    def as_given(self) -> Any:
+        """The optimizer in use, or a dict of them."""
+        by_key = {group.key: group.optimizer for group in self.groups}
+        return by_key.get("", by_key)
+
+
+class Optimizers(Groups):
     """Makes the groups, and makes them again when other weights become trainable. Use it in the module's scope."""
 
     def __init__(self, built: Built, given: Any, options: Options, saved_names: Collection[str] = ()) -> None:
@@ -114,15 +131,6 @@ class Optimizers:
             self._averages[group.key].expect(saved_names)
             self._averages[group.key].follow(group.members)
 
-    @property
-    def members(self) -> list[Member]:
-        return [member for group in self.groups for member in group.members]
-
-    def as_given(self) -> Any:
-        """The optimizer in use, or a dict of them."""
-        by_key = {group.key: group.optimizer for group in self.groups}
-        return by_key.get("", by_key)
-
     def variables(self) -> dict[str, Any]:
         """Under their names in a checkpoint. A sharded slot is a `Partitioned`."""
         found = {name: variable for group in self.groups for name, variable in group.state().items()}
@@ -136,7 +144,7 @@ class Optimizers:
         return pairs + [pair for member in self.members for pair in member.averages()]
 
     def follow_trainable(self) -> None:
-        """The weights that were in training before keep their state."""
+        """Rebuilds the groups after a change of `trainable`. Weights that were trained before keep their slots."""
         old_groups = self.groups
         self.groups, self.tables = self._make_groups(self._options.shard)
         for old, new in zip(old_groups, self.groups, strict=True):
@@ -155,15 +163,16 @@ class Optimizers:
             (whole,), _ = self._make_groups(shard=False)
             _carry_over(group, whole)
             group = whole
-        own_optimizer.share_state(
-            self._own, [(each.pattern, each.optimizer) for each in group.members], group.variables
-        )
+        for member in group.members:  # It takes the clones' variables, so it stays current with no copying.
+            compile_internals.adopt_state(member.pattern, member.optimizer)
+        if not any(self._own is member.pattern for member in group.members):
+            compile_internals.build_wrapper(self._own, group.variables)
 
     def _models(self, key: str) -> list[keras.Model]:
         return [self._built.models[key]] if key else list(self._built.models.values())
 
     def _chooser(self, key: str) -> Callable[[Any], keras.Optimizer]:
-        """A function that gives each weight's pattern."""
+        """A function from a weight to the user's optimizer for it."""
         pattern = self._patterns[key]
         return optimizer_internals.optimizer_map(pattern) if isinstance(pattern, _Multi) else lambda _: pattern
 
@@ -217,15 +226,13 @@ class Optimizers:
         if isinstance(schedule, Mapping):
             schedule = schedule.get(key)
         own, base = patterns.own_schedule(pattern), patterns.own_schedule(main)
-        if schedule is None and self._own is not None:
-            return Rates(own_optimizer.rest_of_schedule(own, self._built.traits.steps_before), length)
         if schedule is None:
-            return Rates(own, length)
-        if callable(own) or callable(base):
-            if not self._options.replaces_schedule:
-                raise ValueError("Both schedule= and the optimizer's learning_rate are schedules. Keep one of them.")
-            return Rates(schedule, length)
-        if pattern is main:
+            goes_on = self._own is not None and isinstance(own, KerasSchedule)
+            return Rates(Later(own, self._built.traits.steps_before) if goes_on else own, length)
+        has_schedule = callable(own) or callable(base)
+        if has_schedule and not self._options.replaces_schedule:
+            raise ValueError("Both schedule= and the optimizer's learning_rate are schedules. Keep one of them.")
+        if has_schedule or pattern is main:
             return Rates(schedule, length)
         if not base:
             raise ValueError(

@@ -45,10 +45,9 @@ def apply(optimizer: keras.Optimizer, gradients: list[Any], weights: list[Any], 
     """On a replica. The `sharded` weights are left as they were: pass the result to `gather`."""
     gradients = list(gradients)
     places = [i for i, weight in enumerate(weights) if gradients[i] is not None and not is_statistic(weight)]
-    if places:  # A norm is that of the whole gradient.
-        for place, each in zip(
-            places, optimizer_internals.clipped(optimizer, [gradients[i] for i in places]), strict=True
-        ):
+    if places:  # Clip before slicing, as a norm is that of the whole gradient.
+        clipped = optimizer_internals.clipped(optimizer, [gradients[i] for i in places])
+        for place, each in zip(places, clipped, strict=True):
             gradients[place] = each
     views = []
     with contextlib.ExitStack() as stack:

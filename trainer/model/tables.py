@@ -28,7 +28,7 @@ class Tables(NamedTuple):
 
     @property
     def sliced(self) -> set[int]:
-        """Those whose gradient may hold only the rows that were read."""
+        """The tables whose gradient may be sparse."""
         return (self.exact | self.lazy) - self.shared
 
 
@@ -38,7 +38,7 @@ def is_plain(layer: keras.Layer) -> bool:
 
 
 def table_of(layer: keras.Layer) -> keras.Variable | None:
-    """That of an `Embedding` which only looks its rows up."""
+    """The weight of an `Embedding` that does a plain lookup, or None."""
     if not is_plain(layer) or not layer.built or layer.lora_enabled or layer.quantization_mode:
         return None
     return layer.embeddings

@@ -18,7 +18,7 @@ from trainer.backend.variables import raw, read
 
 class Cohorts:
     def __init__(self, optimizer: keras.Optimizer, weights: Sequence[Any], scalars: Sequence[Any]) -> None:
-        """`scalars` are the optimizer's, but for its count and its rate. They must still have their initial values."""
+        """`scalars` are the optimizer's scalar state besides its count and rate, still at their initial values."""
         self._optimizer, self._scalars = optimizer, scalars
         self._places = {id(weight): place for place, weight in enumerate(weights)}
         self._joined_at = tf.Variable(np.zeros(len(weights), np.int64), trainable=False)

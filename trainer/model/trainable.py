@@ -32,7 +32,7 @@ class Flags:
         self._layers, self._weights = layers, weights
 
     def get_state(self) -> dict[str, list[int]]:
-        """The positions of those that are frozen."""
+        """The indices of the frozen layers and weights."""
         return {"layers": _frozen(self._layers), "weights": _frozen(self._weights)}
 
     def set_state(self, frozen: dict[str, list[int]]) -> None:

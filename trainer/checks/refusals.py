@@ -1,5 +1,7 @@
-"""Variables that the step uses, but that are not where it can train or mirror them."""
+"""What a module is refused for: names that are missing or collide, and variables that cannot train or be mirrored."""
 
+import difflib
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import keras
@@ -15,6 +17,32 @@ from trainer.model.built import Built
 from trainer.traced import first_trace
 from trainer.traced.objective import Objective
 from trainer.traits import Traits
+
+_RESERVED = ("learning_rate", "gradient_norm")
+
+
+def check_losses(returned: Sequence[str], losses: Iterable[str]) -> None:
+    for loss in losses:
+        if loss not in returned:
+            by_lower_case = {name.lower(): name for name in returned}
+            near = difflib.get_close_matches(loss.lower(), by_lower_case, n=1)
+            hint = f"Is it {by_lower_case[near[0]]!r}?" if near else f"It returned {list(returned)}."
+            raise ValueError(f'loss() returned no "{loss}", the value to minimise. Add that key to its dict. {hint}')
+
+
+def check_names(
+    returned: Sequence[str], metrics: Iterable[str], scheduled: Iterable[str], splits: Iterable[str]
+) -> None:
+    prefixes = ("val_", *(f"{split}_" for split in splits))
+    for name in [*returned, *metrics, *scheduled]:
+        if name.startswith(prefixes) or name.partition("/")[0] in _RESERVED:
+            raise ValueError(f"The name {name!r} is taken by what the Trainer reports. Choose another.")
+    for name in metrics:
+        if name in returned:
+            raise ValueError(f"The metric {name!r} is reported by itself. Only update it in loss(), and drop that key.")
+    for name in scheduled:
+        if name in returned:
+            raise ValueError(f"The Scheduled value {name!r} is reported by itself. Drop that key from loss().")
 
 
 def check_placement(built: Built, trace: first_trace.Trace) -> None:
@@ -56,7 +84,7 @@ def check_scheduled(built: Built, graph: tf.Graph | None) -> None:
             )
 
 
-def check_strays(
+def check_untrained_weights(
     built: Built, objective: Objective, stream: Stream, trace: first_trace.Trace, seen: Seen, losses: list[str]
 ) -> None:
     """Trainable weights that the loss depends on, and no optimizer will get."""
