@@ -8,6 +8,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from trainer import arguments, keras_callbacks, tracebacks
 from trainer.backend import compile_internals
@@ -75,16 +76,21 @@ def fit_keras(
 
     training, validation = fit_data.splits((x, y, sample_weight), validation_data, validation_split)
     train = fit_data.Split.of(training, batch_size, steps_per_epoch)
-    val = fit_data.Split.of(validation, validation_batch_size or batch_size, validation_steps)
+    validation_batch_size, own_evaluate = validation_batch_size or batch_size, None
+    if validation is not None and _has_own_evaluate(model) and options.get("overfit_batches") is None:
+        own_evaluate, validation = fit_data.evaluation(model, validation, validation_batch_size, validation_steps), None
+    val = fit_data.Split.of(validation, validation_batch_size, validation_steps)
 
     given = keras_callbacks.flattened(callbacks or [])
     if not any(isinstance(callback, keras.callbacks.History) for callback in given):
         given.append(KerasHistory())
+    if own_evaluate:  # Keras's callbacks then bring the validation's names, which ours look for at their start.
+        given.sort(key=lambda callback: isinstance(callback, Callback))
     params = {"verbose": verbose, "epochs": epochs, "steps": train.nominal_steps}
     if epochs <= initial_epoch:
         return _without_training(model, given, params)
     adapted = keras_callbacks.adapted(
-        given, initial_epoch=initial_epoch, validation_freq=validation_freq, params=params
+        given, initial_epoch=initial_epoch, validation_freq=validation_freq, params=params, own_evaluate=own_evaluate
     )
     of_keras = next(each for each in adapted if isinstance(each, KerasCallbacks))
 
@@ -101,7 +107,8 @@ def fit_keras(
     with _directory(options, initial_epoch, has_own_callbacks) as where:
         trainer = Trainer(**settings | options | where)
         if trainer.start_from is None:  # Else the callbacks must first see the parent's weights.
-            of_keras.begin_before_tracing(model)
+            shows_true_rate = trainer.schedule is None and "optimizer" not in options
+            of_keras.begin_before_tracing(model, begins_epoch=shows_true_rate, seed=trainer.seed)
         module = KerasModule(
             model,
             {"train": fit_data.as_fit_begins(train.data), "val": val.data},
@@ -114,6 +121,13 @@ def fit_keras(
     model.history = of_keras.history
     model.history.of_run = of_run
     return model.history
+
+
+def _has_own_evaluate(model: keras.Model) -> bool:
+    """That of keras-hub only preprocesses, as our data does too. Keras cannot evaluate on several workers."""
+    if isinstance(compile_internals.strategy_of(model), tf.distribute.MultiWorkerMirroredStrategy):
+        return False
+    return overrides(model, "evaluate") and not getattr(model.evaluate, "__module__", "").startswith("keras_hub.")
 
 
 def _needs_keras_step(model: keras.Model) -> bool:

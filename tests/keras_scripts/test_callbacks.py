@@ -13,7 +13,7 @@ from keras import callbacks
 from keras_scripts.twins import X, Y, assert_alike, both, fresh, keras_fit, killed_and_resumed, our_fit, regressor
 from pytest import approx
 
-from callbacks import Lambda
+from callbacks import EarlyStopping, Lambda
 
 DATA = {"x": X, "y": Y, "batch_size": 5, "validation_data": (X[:7], -Y[:7])}  # The validation loss soon rises.
 
@@ -223,26 +223,120 @@ def give_a_schedule(model):
 )
 def test_what_a_run_cannot_follow_is_refused(change, message):
     model = regressor()
+    late = callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: epoch and change(model))
     with pytest.raises(ValueError, match=message):
-        our_fit(model, X, Y, callbacks=[callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: change(model))])
+        our_fit(model, X, Y, epochs=2, callbacks=[late])
 
 
-def test_all_that_on_train_begin_does_counts():
+@pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_begin"])
+def test_all_that_a_hook_does_before_the_first_step_counts(hook):
     class Scaled(keras.Sequential):
         def call(self, x):
             return super().call(x) * self.factor
 
-    class Prepare(callbacks.Callback):
-        def on_train_begin(self, logs=None):
-            self.model.factor, self.model.optimizer.momentum = 2.0, 0.9
-            give_a_schedule(self.model)
-
     def script(fit):
+        def prepare(*_):
+            model.factor, model.optimizer.momentum = 2.0, 0.9
+            give_a_schedule(model)
+
         model = Scaled([keras.Input((3,)), keras.layers.Dense(1)])
         model.compile(sgd(0.1, momentum=0.1), "mse")
-        return model, fit(model, X, Y, 7, callbacks=[Prepare()])
+        return model, fit(model, X, Y, 7, callbacks=[callbacks.LambdaCallback(**{hook: prepare})])
 
     both(script)
+
+
+def test_the_first_epoch_begins_before_its_data_is_read():
+    class Growing(keras.utils.PyDataset):
+        factor = 0
+
+        def __len__(self):
+            return 2
+
+        def __getitem__(self, index):
+            return X[index::2] * self.factor, Y[index::2]
+
+    def script(fit):
+        model, data = regressor(), Growing()
+        grow = callbacks.LambdaCallback(on_epoch_begin=lambda epoch, logs: setattr(data, "factor", epoch + 1))
+        return model, fit(model, data, epochs=2, callbacks=[grow])
+
+    both(script)
+
+
+@pytest.mark.parametrize("killed_after", [2, 8])
+def test_a_resumed_run_keeps_what_the_first_epoch_began_with(killed_after):
+    class WarmUp(callbacks.Callback):
+        def __init__(self):
+            super().__init__()
+            self.is_warming, self.rates = False, []
+
+        def on_epoch_begin(self, epoch, logs=None):
+            self.is_warming = epoch == 0
+            self.rates.append(float(self.model.optimizer.learning_rate))
+            if epoch == 0:
+                self.model.optimizer.momentum, self.model.layers[0].trainable = 0.9, False
+
+        def on_epoch_end(self, epoch, logs=None):
+            logs["warming"] = float(self.is_warming)
+
+    def script(fit):
+        model, warm_up = regressor(), WarmUp()
+        halve = callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        return model, fit(model, X, Y, 5, epochs=3, callbacks=[halve, warm_up]), warm_up.rates
+
+    resumed = killed_and_resumed(script, killed_after, checkpoint_every=killed_after - 1)
+    assert_alike(resumed, fresh(script, keras_fit), 1e-5)
+    assert resumed[2] == approx([0.05, 0.025, 0.0125])
+
+
+def test_a_late_thaw_has_no_effect_on_the_step_of_keras():
+    def script(fit):
+        model = regressor(sgd(0.1, gradient_accumulation_steps=2))
+        thaw = callbacks.LambdaCallback(
+            on_epoch_begin=lambda epoch, _: setattr(model.layers[0], "trainable", epoch > 0)
+        )
+        return model, fit(model, X, Y, 7, epochs=2, callbacks=[thaw])
+
+    with pytest.warns(UserWarning, match="has no effect, as under fit"):
+        both(script)
+
+
+class Doubling(keras.Sequential):
+    """Validates with twice its weights, as a model that swaps in averages would, and reports one more value."""
+
+    def evaluate(self, *arguments, **options):
+        own = self.get_weights()
+        self.set_weights([2 * each for each in own])
+        logs = super().evaluate(*arguments, **options)
+        self.set_weights(own)
+        return logs | {"root": logs["loss"] ** 0.5}
+
+
+def with_own_evaluate(fit, **data):
+    model, recorder = Doubling(regressor().layers), Recorder()
+    model.compile("sgd", "mse", metrics=["mae"])
+    history = fit(model, X, Y, 5, epochs=4, validation_freq=2, callbacks=[recorder], **data)
+    return model, history, recorder.calls, {name: float(value) for name, value in model.get_metrics_result().items()}
+
+
+def test_a_models_own_evaluate_validates():
+    def script(fit):
+        return with_own_evaluate(fit, validation_split=0.3, validation_batch_size=2, validation_steps=2)
+
+    ours, theirs = both(script)
+    assert ours[2] == theirs[2] and ours[3] == approx(theirs[3], abs=1e-5)
+    assert ours[1].of_run.history["val_root"][1::2] == ours[1].history["val_root"]
+    assert_alike(killed_and_resumed(script, 6, checkpoint_every=5), ours, 0)
+    assert dict(curves("run/val")["root"]) == approx(dict(zip([4, 8], ours[1].history["val_root"], strict=True)))
+
+
+def test_our_monitors_and_a_generator_work_with_a_models_own_evaluate():
+    model = Doubling(regressor().layers)
+    model.compile(sgd(0.0), "mse")
+    batches = ((X[start::2], Y[start::2]) for start in range(2))
+    history = our_fit(model, X, Y, epochs=9, validation_data=batches, callbacks=[EarlyStopping(patience=2)])
+    assert history.history["val_loss"] == approx([model.evaluate(X, Y, verbose=0, return_dict=True)["loss"]] * 3)
 
 
 def test_variables_metrics_and_models_of_a_callback_survive_a_kill():

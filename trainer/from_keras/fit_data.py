@@ -3,7 +3,7 @@
 import math
 import numbers
 import types
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import keras
@@ -87,6 +87,25 @@ def as_fit_begins(data: Any) -> Any:
         return data
 
     return begun
+
+
+def evaluation(model: keras.Model, parts: tuple, batch_size: int | None, steps: int | None) -> Callable[..., Any]:
+    """`model.evaluate`, with the arguments that `fit` gives it at each epoch."""
+    x, y, sample_weight = batches.with_nones(parts)
+    replayed = _Replayed(x) if isinstance(x, types.GeneratorType) else None
+
+    def evaluate(callbacks: keras.callbacks.CallbackList) -> Any:
+        return model.evaluate(
+            x=x if replayed is None else (batches.with_nones(batch) for batch in replayed()),
+            y=y,
+            sample_weight=sample_weight,
+            batch_size=batch_size,
+            steps=steps,
+            callbacks=callbacks,
+            return_dict=True,
+        )
+
+    return evaluate
 
 
 def _bytes(leaf: Any) -> int:

@@ -8,10 +8,11 @@ from typing import Any
 
 import attrs
 import keras
+import numpy as np
 
-from trainer.backend import callback_internals, compile_internals
+from trainer.backend import callback_internals, compile_internals, seeds
 from trainer.callback import LoopCallback, Run
-from trainer.keras_callbacks import stock
+from trainer.keras_callbacks import early, stock
 from trainer.keras_callbacks.group import CallbackGroup
 from trainer.keras_callbacks.view import view_of
 from trainer.model.built import Built
@@ -41,22 +42,25 @@ class KerasCallbacks(LoopCallback):
         initial_epoch: int = 0,
         validation_freq: int | Sequence[int] = 1,
         params: dict[str, Any] | None = None,
+        own_evaluate: Callable[..., dict[str, Any]] | None = None,
     ) -> None:
-        """The arguments are those of `Model.fit`. `params` replace those that follow from the Trainer's."""
+        """The arguments are those of `Model.fit`. `params` replace those that follow from the Trainer's.
+
+        `own_evaluate(callbacks=...)` validates in place of the Trainer, and returns Keras's logs.
+        """
         self.callbacks = list(callbacks)
         self._initial_epoch, self._validation_freq, self._given_params = initial_epoch, validation_freq, params or {}
-        self.every = _NEVER
+        self._own_evaluate, self.every = own_evaluate, _NEVER
         self._wrappers: list[stock.Wrapper] = []
+        self._begun_epoch: early.BegunEpoch | None = None
 
-    def begin_before_tracing(self, model: keras.Model) -> None:
-        """As `fit` does, so that whatever `on_train_begin` does to the model, its optimizer or the data counts."""
+    def begin_before_tracing(self, model: keras.Model, begins_epoch: bool, seed: int | None) -> None:
+        """Calls `on_train_begin`, and with `begins_epoch` the first `on_epoch_begin`, as early as `fit` does."""
         self._wrap(model)
         if model.built or compile_internals.strategy_of(model) is None:  # Under a strategy, `fit` builds it first.
-            early = stock.needing_no_run(self._wrappers)
-            for each in early:
-                each.connect(model, self._given_params)
-            for each in early:
-                each.begin()
+            callbacks = early.begin_training(self._wrappers, model, self._given_params)
+            if begins_epoch and early.knows_first_epoch(self._wrappers):
+                self._begun_epoch = early.begin_epoch(callbacks, model, self._initial_epoch, seed)
 
     def _wrap(self, model: keras.Model) -> None:
         histories = [each for each in self.callbacks if isinstance(each, keras.callbacks.History)]
@@ -85,6 +89,8 @@ class KerasCallbacks(LoopCallback):
         epochs = length.max_epochs or math.ceil((length.steps or 1) / (length.epoch_steps or math.inf)) or 1
         verbose = int(run.settings["trainer"]["progress"])
         self.params = {"verbose": verbose, "epochs": epochs, "steps": length.epoch_steps} | self._given_params
+        if self._own_evaluate:  # So that our own monitors accept these names.
+            run.names += [f"val_{name}" for name in run.names if name not in self._learner.planner.reported_names]
         if not model.compiled:
             stock.choose_modes(self.callbacks, self._built.metrics)
         self._group.epoch = max(run.epoch - 1, 0) if self._position.epoch is None else self._position.epoch
@@ -114,12 +120,20 @@ class KerasCallbacks(LoopCallback):
         position = self._position
         if position.epoch is None:
             position.epoch, position.epoch_start, self._group.epoch = run.epoch, run.step, run.epoch
-            self._group.call(run, "on_epoch_begin", position.first_epoch + position.epoch, {})
+            self._begin_epoch(run, position.first_epoch + run.epoch)
         # Keras reads `stop_training` only after a batch, so one more step is due.
         if self._group.batch_listeners["train"] or self._view.model.stop_training:
             self._set_batch(run.step - position.epoch_start)
             self._group.call_for_batch(run, "train", "begin", run.step - position.epoch_start, {})
         self._view.check_unchanged()
+
+    def _begin_epoch(self, run: Run, number: int) -> None:
+        called = []
+        if self._begun_epoch is not None and run.step == 0:
+            called = self._begun_epoch.callbacks
+            with self._group.calling_any(run):
+                self._begun_epoch.rates.restore()
+        self._group.call(run, "on_epoch_begin", number, {}, but_not=called)
 
     def on_step(self, run: Run) -> None:
         """Also at an epoch's end, where the last group of `steps_per_execution` batches may be short."""
@@ -145,8 +159,8 @@ class KerasCallbacks(LoopCallback):
         results: dict[str, float] = {}
         logs = self._training_logs(run) if ends_epoch else {}
         splits = tuple(f"{split}_" for split in run.settings["trainer"]["validate_on"])
-        if self._is_validated(run) and any(name.startswith(splits) for name in run.names):
-            results, test_logs = self._validated(run, evaluate)
+        if self._is_validated(run) and (self._own_evaluate or any(name.startswith(splits) for name in run.names)):
+            results, test_logs = self._evaluated_by_model(run) if self._own_evaluate else self._validated(run, evaluate)
             logs |= {name: value for name, value in results.items() if not name.startswith("val_")}
             logs |= {f"val_{name}": value for name, value in test_logs.items()}
         self._epoch_logs = logs if ends_epoch else None
@@ -155,7 +169,7 @@ class KerasCallbacks(LoopCallback):
     def on_validation(self, run: Run) -> None:
         """Keras's epoch ends here where it can, as the model still has the weights that were scored."""
         if self._epoch_logs is not None:
-            if tested := {name[4:]: value for name, value in self._epoch_logs.items() if name.startswith("val_")}:
+            if (tested := _of_validation(self._epoch_logs)) and not self._own_evaluate:
                 self._view.note_metrics(tested)  # The metrics now hold that pass.
             for name, value in self._end_epoch(run, self._epoch_logs).items():
                 if name not in run.names and name != "step" and name.isprintable():
@@ -221,9 +235,22 @@ class KerasCallbacks(LoopCallback):
         results = evaluate(each_batch if self._group.batch_listeners["test"] else None)
         if unfinished:
             self._group.call_for_batch(run, "test", "end", *unfinished.pop())
-        logs = self._view.logs({name[4:]: value for name, value in results.items() if name.startswith("val_")})
+        logs = self._view.logs(_of_validation(results))
         self._group.call(run, "on_test_end", dict(logs))
         return results, logs
+
+    def _evaluated_by_model(self, run: Run) -> tuple[dict[str, float], dict]:
+        """As `_validated`, but Keras's own loop runs, and calls the test hooks."""
+        assert self._own_evaluate is not None
+        with (
+            seeds.borrowed(self._built.past.seed, run.step),
+            self._group.calling_any(run),
+            self._view.with_last_metrics(False),
+        ):
+            logs = self._own_evaluate(callbacks=keras.callbacks.CallbackList(self._group.callbacks))
+            self._view.note_metrics({})
+        scalars = {name: value for name, value in logs.items() if _is_scalar(value)}
+        return {self._view.saved_name(f"val_{name}"): float(value) for name, value in scalars.items()}, logs
 
     def _end_epoch(self, run: Run, logs: dict[str, Any]) -> dict[str, float]:
         """Returns the numbers that the callbacks have added to the logs."""
@@ -236,3 +263,11 @@ class KerasCallbacks(LoopCallback):
             run.stop()
         added = {name: value for name, value in logs.items() if name not in given}
         return {name: float(value) for name, value in added.items() if isinstance(value, numbers.Real)}
+
+
+def _of_validation(values: dict[str, Any]) -> dict[str, Any]:
+    return {name.removeprefix("val_"): value for name, value in values.items() if name.startswith("val_")}
+
+
+def _is_scalar(value: Any) -> bool:
+    return np.ndim(value) == 0 and np.asarray(value).dtype.kind in "biuf"

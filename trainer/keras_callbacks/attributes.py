@@ -40,7 +40,7 @@ class Attributes:
             if variables := self._own_variables(value):
                 state["variables"][name] = list(map(read, variables))
                 continue
-            is_unchanged = name in self._initial and _fingerprint(value) == self._initial[name]
+            is_unchanged = not self._has_changed(name)
             if is_unchanged and _size(value) > _FEW:
                 continue
             try:
@@ -50,9 +50,10 @@ class Attributes:
         return state
 
     def set_state(self, state: dict[str, dict[str, Any]]) -> None:
-        """An object that has run before, as in a notebook, may have moved on from the unchanged values too."""
+        """Unchanged values are restored too where hooks have since moved them: at this start, or in a notebook."""
         held = vars(self._callback)
-        for name, saved in (state["changed"] | (state["unchanged"] if self._was_used else {})).items():
+        moved = {name: each for name, each in state["unchanged"].items() if self._was_used or self._has_changed(name)}
+        for name, saved in (state["changed"] | moved).items():
             try:
                 _encoded(held.get(name), name)
             except _NotPlain:  # It now holds something that `on_train_begin` has opened.
@@ -63,6 +64,10 @@ class Attributes:
             if [tuple(each.shape) for each in variables] == [tuple(each.shape) for each in values]:
                 for variable, value in zip(variables, values, strict=True):
                     variable.assign(value)
+
+    def _has_changed(self, name: str) -> bool:
+        held = vars(self._callback)
+        return name in held and (name not in self._initial or _fingerprint(held[name]) != self._initial[name])
 
     def _own_variables(self, value: Any) -> list[Any]:
         """Without those of the model in training, which the checkpoint has anyway."""

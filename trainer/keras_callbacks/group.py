@@ -78,13 +78,23 @@ class CallbackGroup:
                     each.begin()
         self._saved, self._states = {}, {}
 
-    def call(self, run: Run, hook: str, *arguments: Any) -> None:
-        listeners = [callback for callback in self.callbacks if overrides(callback, hook, keras.callbacks.Callback)]
+    def call(self, run: Run, hook: str, *arguments: Any, but_not: Sequence[Any] = ()) -> None:
+        listeners = [
+            callback
+            for callback in self.callbacks
+            if overrides(callback, hook, keras.callbacks.Callback) and not any(callback is each for each in but_not)
+        ]
         if listeners:
-            self._states = {}  # A callback may change another.
-            with self._calling(run), self._view.with_last_metrics(hook == "on_epoch_end"):
+            with self.calling_any(run), self._view.with_last_metrics(hook == "on_epoch_end"):
                 for callback in listeners:
                     getattr(callback, hook)(*arguments)
+
+    @contextlib.contextmanager
+    def calling_any(self, run: Run) -> Iterator[None]:
+        """Around code that may change the model, the rates and any callback."""
+        self._states = {}
+        with self._calling(run), self._view.ignoring_late_thaws():
+            yield
 
     def call_for_batch(self, run: Run, phase: str, moment: str, batch: int, logs: dict[str, Any]) -> None:
         with self._calling(run):

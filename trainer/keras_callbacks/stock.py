@@ -1,6 +1,5 @@
 """One Keras callback in a run. Most need nothing special; the subclasses are the stock ones that do."""
 
-import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -33,6 +32,11 @@ class Wrapper:
         self.callback = callback
         self._attributes = Attributes(callback, self.unsaved if isinstance(callback, _STOCK) else ())
         self._has_begun = False
+
+    @property
+    def needs_a_run(self) -> bool:
+        """Whether `on_train_begin` must wait for the run, which decides if it takes part or how it resumes."""
+        return type(self) not in (Wrapper, _History)
 
     def takes_part(self, run: Run, learner: Any) -> bool:
         return not self.writes_files or (run.is_chief and not run.is_trial)
@@ -185,12 +189,6 @@ _STOCK = (*_MONITORS, *(special.kind for special in _SPECIAL))
 
 def wrapped(callback: keras.callbacks.Callback) -> Wrapper:
     return next((special for special in _SPECIAL if isinstance(callback, special.kind)), Wrapper)(callback)
-
-
-def needing_no_run(wrappers: list[Wrapper]) -> list[Wrapper]:
-    """Those that can begin before a run is set up. One behind `BackupAndRestore` must see the model that it loads."""
-    ahead = itertools.takewhile(lambda each: not isinstance(each, _BackupAndRestore), wrappers)
-    return [each for each in ahead if type(each) is Wrapper]
 
 
 def choose_modes(callbacks: list[Any], metrics: dict[str, Any]) -> None:

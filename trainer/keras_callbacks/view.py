@@ -13,6 +13,7 @@ from trainer.backend.held_optimizers import held_optimizers, parts_of
 from trainer.backend.variables import Backup, raw
 from trainer.callback import Run
 from trainer.from_keras.compiled_model import CompiledModel
+from trainer.messages import warn
 from trainer.model.built import Built
 
 _ABSENT = object()
@@ -61,6 +62,9 @@ class View:
     def with_last_metrics(self, shown: bool) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
+    def ignoring_late_thaws(self) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
     def check_unchanged(self) -> None:
         pass
 
@@ -74,13 +78,14 @@ class View:
 class _CompiledView(View):
     def __init__(self, built: Built, module: CompiledModel, learner: Any) -> None:
         super().__init__(built)
-        self._module = module
+        self._built, self._module = built, module
         self._totals = list(map(raw, module.metrics.variables))  # Keras's own `assign` is several times slower.
         self._last_pass = Backup([])
         self._trackers = compile_internals.loss_trackers(self.model)
         self.steps_per_execution = self.model.steps_per_execution
-        parts = {id(part) for each in held_optimizers(self.model).values() for part in parts_of(each)}
-        self.uses_own_optimizer = all(id(member.pattern) in parts for member in learner.optimizers.members)
+        self._optimizers = [part for each in held_optimizers(self.model).values() for part in parts_of(each)]
+        held = set(map(id, self._optimizers))
+        self.uses_own_optimizer = all(id(member.pattern) in held for member in learner.optimizers.members)
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
         """A metric's vector or matrix is one entry again."""
@@ -114,6 +119,24 @@ class _CompiledView(View):
             if shown:
                 self.show_last_metrics()
             yield
+
+    @contextlib.contextmanager
+    def ignoring_late_thaws(self) -> Iterator[None]:
+        """A model's own step uses its optimizers as they are, and they raise on a weight that they do not know."""
+        known = {id(weight) for each in self._optimizers for weight in compile_internals.trained_by(each)}
+        if not known or not self._module.takes_own_steps:
+            yield
+            return
+        known.update(map(id, self.model.trainable_weights))
+        flags = self._built.trainable_flags()
+        before = flags.get_state()
+        yield
+        if thawed := [weight.path for weight in self.model.trainable_weights if id(weight) not in known]:
+            flags.set_state(before)
+            warn(
+                f"A Keras callback made {thawed[0]} trainable, but train_step's optimizer was built without it, so "
+                "that has no effect, as under fit. Fit in two stages, and compile in between."
+            )
 
     def check_unchanged(self) -> None:
         if compile_internals.loss_trackers(self.model)[0] is not self._trackers[0]:
