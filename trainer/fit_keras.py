@@ -8,13 +8,17 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import keras
+import tensorflow as tf
 
 from trainer import arguments, keras_callbacks, tracebacks
 from trainer.backend import compile_internals
+from trainer.backend.held_optimizers import parts_of
+from trainer.backend.internals import all_layers
+from trainer.backend.subclassing import is_stock
 from trainer.callback import Callback
 from trainer.fitting.own_step import NEED_THE_TRAINERS_STEP
-from trainer.from_keras import fit_data, keras_step
-from trainer.from_keras.compiled_model import check_compiled
+from trainer.from_keras import fit_data
+from trainer.from_keras.compiled_model import check_compiled, overrides
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
 from trainer.module import KerasModule
@@ -72,16 +76,21 @@ def fit_keras(
 
     training, validation = fit_data.splits((x, y, sample_weight), validation_data, validation_split)
     train = fit_data.Split.of(training, batch_size, steps_per_epoch)
-    val = fit_data.Split.of(validation, validation_batch_size or batch_size, validation_steps)
+    validation_batch_size, own_evaluate = validation_batch_size or batch_size, None
+    if validation is not None and _has_own_evaluate(model) and options.get("overfit_batches") is None:
+        own_evaluate, validation = fit_data.evaluation(model, validation, validation_batch_size, validation_steps), None
+    val = fit_data.Split.of(validation, validation_batch_size, validation_steps)
 
     given = keras_callbacks.flattened(callbacks or [])
     if not any(isinstance(callback, keras.callbacks.History) for callback in given):
         given.append(KerasHistory())
+    if own_evaluate:  # Keras's callbacks then bring the validation's names, which ours look for at their start.
+        given.sort(key=lambda callback: isinstance(callback, Callback))
     params = {"verbose": verbose, "epochs": epochs, "steps": train.nominal_steps}
     if epochs <= initial_epoch:
         return _without_training(model, given, params)
     adapted = keras_callbacks.adapted(
-        given, initial_epoch=initial_epoch, validation_freq=validation_freq, params=params
+        given, initial_epoch=initial_epoch, validation_freq=validation_freq, params=params, own_evaluate=own_evaluate
     )
     of_keras = next(each for each in adapted if isinstance(each, KerasCallbacks))
 
@@ -98,19 +107,47 @@ def fit_keras(
     with _directory(options, initial_epoch, has_own_callbacks) as where:
         trainer = Trainer(**settings | options | where)
         if trainer.start_from is None:  # Else the callbacks must first see the parent's weights.
-            of_keras.begin_before_tracing(model)
+            shows_true_rate = trainer.schedule is None and "optimizer" not in options
+            of_keras.begin_before_tracing(model, begins_epoch=shows_true_rate, seed=trainer.seed)
         module = KerasModule(
             model,
             {"train": fit_data.as_fit_begins(train.data), "val": val.data},
             class_weight,
             batch_sizes={"train": train.batch_size, "val": val.batch_size},
-            uses_train_step=keras_step.is_needed(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
+            uses_train_step=_needs_keras_step(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
             allows_nan=True,
         )
         of_run = trainer.fit(module)
     model.history = of_keras.history
     model.history.of_run = of_run
     return model.history
+
+
+def _has_own_evaluate(model: keras.Model) -> bool:
+    """That of keras-hub only preprocesses, as our data does too. Keras cannot evaluate on several workers."""
+    if isinstance(compile_internals.strategy_of(model), tf.distribute.MultiWorkerMirroredStrategy):
+        return False
+    return overrides(model, "evaluate") and not getattr(model.evaluate, "__module__", "").startswith("keras_hub.")
+
+
+def _needs_keras_step(model: keras.Model) -> bool:
+    """Whether the Trainer's step would differ from `fit`, so that Keras's stock `train_step` must run in the loop."""
+    if model.optimizer is None:
+        return False
+    optimizers = [model.optimizer, *parts_of(model.optimizer)]
+    return (
+        bool(model.run_eagerly)  # A hook's change to any Python attribute then counts, the optimizer's too.
+        or any(overrides(model, method) for method in ("compute_loss", "compute_metrics", "get_metrics_result"))
+        or type(model).metrics is not keras.Model.metrics
+        or _is_frozen(model)
+        or any(not is_stock(each) or each.use_ema or each.gradient_accumulation_steps for each in optimizers)
+    )
+
+
+def _is_frozen(model: keras.Model) -> bool:
+    stock_builds = (keras.Layer.build, keras.Model.build)
+    will_add_weights = any(not each.built and type(each).build not in stock_builds for each in all_layers(model))
+    return not model.trainable or not (model.trainable_weights or will_add_weights)
 
 
 def _without_training(model: keras.Model, callbacks: list[Any], params: dict[str, Any]) -> Any:

@@ -29,10 +29,10 @@ class Attributes:
     What the hooks have changed is restored. The rest are settings, which a script may edit before it resumes.
     """
 
-    def __init__(self, callback: keras.callbacks.Callback, left_out: Collection[str]) -> None:
-        self._callback, self._left_out = callback, {"params", "_model", *left_out}
+    def __init__(self, callback: keras.callbacks.Callback, unsaved: Collection[str]) -> None:
+        self._callback, self._unsaved = callback, {"params", "_model", *unsaved}
         self._was_used = getattr(callback, "params", None) is not None
-        self._first = {name: _fingerprint(value) for name, value in self._attributes().items()}
+        self._initial = {name: _fingerprint(value) for name, value in self._attributes().items()}
 
     def get_state(self) -> dict[str, dict[str, Any]]:
         state: dict[str, dict[str, Any]] = {"changed": {}, "unchanged": {}, "variables": {}}
@@ -40,7 +40,7 @@ class Attributes:
             if variables := self._own_variables(value):
                 state["variables"][name] = list(map(read, variables))
                 continue
-            is_unchanged = name in self._first and _fingerprint(value) == self._first[name]
+            is_unchanged = not self._has_changed(name)
             if is_unchanged and _size(value) > _FEW:
                 continue
             try:
@@ -50,9 +50,10 @@ class Attributes:
         return state
 
     def set_state(self, state: dict[str, dict[str, Any]]) -> None:
-        """An object that has run before, as in a notebook, may have moved on from the unchanged values too."""
+        """Unchanged values are restored too where hooks have since moved them: at this start, or in a notebook."""
         held = vars(self._callback)
-        for name, saved in (state["changed"] | (state["unchanged"] if self._was_used else {})).items():
+        moved = {name: each for name, each in state["unchanged"].items() if self._was_used or self._has_changed(name)}
+        for name, saved in (state["changed"] | moved).items():
             try:
                 _encoded(held.get(name), name)
             except _NotPlain:  # It now holds something that `on_train_begin` has opened.
@@ -64,6 +65,10 @@ class Attributes:
                 for variable, value in zip(variables, values, strict=True):
                     variable.assign(value)
 
+    def _has_changed(self, name: str) -> bool:
+        held = vars(self._callback)
+        return name in held and (name not in self._initial or _fingerprint(held[name]) != self._initial[name])
+
     def _own_variables(self, value: Any) -> list[Any]:
         """Without those of the model in training, which the checkpoint has anyway."""
         found = _variables(value)
@@ -71,7 +76,7 @@ class Attributes:
         return [variable for variable in found if id(variable) not in known]
 
     def _attributes(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self._callback).items() if name not in self._left_out}
+        return {name: value for name, value in vars(self._callback).items() if name not in self._unsaved}
 
 
 def _variables(value: Any) -> list[Any]:

@@ -13,6 +13,7 @@ from trainer.backend.held_optimizers import held_optimizers, parts_of
 from trainer.backend.variables import Backup, raw
 from trainer.callback import Run
 from trainer.from_keras.compiled_model import CompiledModel
+from trainer.messages import warn
 from trainer.model.built import Built
 
 _ABSENT = object()
@@ -46,7 +47,7 @@ class View:
                 del attributes["optimizer"]
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
-        """From results that were read just now. Keras's logs have a rate only if a callback adds one."""
+        """Keras's logs from the Trainer's latest results. They have a rate only if a callback adds one."""
         return {name: values[name] for name in sorted(values) if name.partition("/")[0] != "learning_rate"}
 
     def step_logs(self, values: Mapping[str, float]) -> dict[str, Any]:
@@ -59,6 +60,9 @@ class View:
         return saved
 
     def with_last_metrics(self, shown: bool) -> contextlib.AbstractContextManager:
+        return contextlib.nullcontext()
+
+    def ignoring_late_thaws(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
     def check_unchanged(self) -> None:
@@ -74,26 +78,27 @@ class View:
 class _CompiledView(View):
     def __init__(self, built: Built, module: CompiledModel, learner: Any) -> None:
         super().__init__(built)
-        self._module = module
+        self._built, self._module = built, module
         self._totals = list(map(raw, module.metrics.variables))  # Keras's own `assign` is several times slower.
         self._last_pass = Backup([])
         self._trackers = compile_internals.loss_trackers(self.model)
         self.steps_per_execution = self.model.steps_per_execution
-        parts = {id(part) for each in held_optimizers(self.model).values() for part in parts_of(each)}
-        self.uses_own_optimizer = all(id(member.pattern) in parts for member in learner.optimizers.members)
+        self._optimizers = [part for each in held_optimizers(self.model).values() for part in parts_of(each)]
+        held = set(map(id, self._optimizers))
+        self.uses_own_optimizer = all(id(member.pattern) in held for member in learner.optimizers.members)
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
         """A metric's vector or matrix is one entry again."""
         logs = super().logs(values)
         for name, value in self._module.latest.items():
             if np.ndim(value):
-                steady = self._module.names.steady(name)
-                logs = {key: each for key, each in logs.items() if not key.startswith(f"{steady}/")}
-                logs[steady] = np.asarray(value) if np.size(value) > 1 else float(np.ravel(value)[0])
+                stable = self._module.names.stable(name)
+                logs = {key: each for key, each in logs.items() if not key.startswith(f"{stable}/")}
+                logs[stable] = np.asarray(value) if np.size(value) > 1 else float(np.ravel(value)[0])
         return dict(sorted((self._module.names.original(name), value) for name, value in logs.items()))
 
     def step_logs(self, values: Mapping[str, float]) -> dict[str, Any]:
-        """A model's own `train_step` has its return value handed on."""
+        """Batch hooks get what a model's own `train_step` returned."""
         if not self._module.takes_own_steps:
             return self.logs(values)
         returned = self._module.step_logs[True].of_last_step()
@@ -101,7 +106,7 @@ class _CompiledView(View):
 
     def saved_name(self, name: str) -> str:
         bare = name.removeprefix("val_")
-        return name.removesuffix(bare) + self._module.names.steady(bare)
+        return name.removesuffix(bare) + self._module.names.stable(bare)
 
     def present_name(self, saved: str) -> str:
         bare = saved.removeprefix("val_")
@@ -115,6 +120,24 @@ class _CompiledView(View):
                 self.show_last_metrics()
             yield
 
+    @contextlib.contextmanager
+    def ignoring_late_thaws(self) -> Iterator[None]:
+        """A model's own step uses its optimizers as they are, and they raise on a weight that they do not know."""
+        known = {id(weight) for each in self._optimizers for weight in compile_internals.trained_by(each)}
+        if not known or not self._module.takes_own_steps:
+            yield
+            return
+        known.update(map(id, self.model.trainable_weights))
+        flags = self._built.trainable_flags()
+        before = flags.get_state()
+        yield
+        if thawed := [weight.path for weight in self.model.trainable_weights if id(weight) not in known]:
+            flags.set_state(before)
+            warn(
+                f"A Keras callback made {thawed[0]} trainable, but train_step's optimizer was built without it, so "
+                "that has no effect, as under fit. Fit in two stages, and compile in between."
+            )
+
     def check_unchanged(self) -> None:
         if compile_internals.loss_trackers(self.model)[0] is not self._trackers[0]:
             raise ValueError(
@@ -123,7 +146,7 @@ class _CompiledView(View):
             )
 
     def note_metrics(self, logs: Mapping[str, Any]) -> None:
-        """Call it while they hold a whole pass. The Trainer resets them at once, and `fit` only at the next epoch."""
+        """Snapshots the metrics after a pass. The Trainer resets them at once, and `fit` only at the next epoch."""
         with Backup(self._totals):
             for tracker in self._trackers:
                 if tracker.name in logs and not self._module.takes_own_steps:  # The Trainer's step keeps its own means.
