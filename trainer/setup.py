@@ -137,12 +137,13 @@ class Setup(contextlib.ExitStack):
         stream, drew = self._split(split, self.seed, training, limit)
         if stream is None or not drew:
             return stream
+        past, rows = self.built.past, stream.describe().first_rows()
         if split == "train":
-            self.built.past.first_rows = drawn_rows.digests(stream.first_rows())
-        elif repeated := drawn_rows.repeated(self.built.past.first_rows, stream.first_rows()):
+            past.first_rows = drawn_rows.digests(rows)
+        elif repeated := drawn_rows.repeated(past.first_rows, rows):
             own, _ = self._split(split, seeds.derived(self.seed, zlib.crc32(split.encode())), training, limit)
             # What is alike under any seed, such as a column of times, was not drawn.
-            if own is not None and repeated - drawn_rows.repeated(self.built.past.first_rows, own.first_rows()):
+            if own is not None and repeated - drawn_rows.repeated(past.first_rows, own.describe().first_rows()):
                 return own
         return stream
 

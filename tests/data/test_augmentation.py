@@ -241,6 +241,19 @@ def test_an_image_folder_that_is_augmented_ends_with_the_same_bits_after_a_kill(
     assert_same_run(resumed := Folder(unseeded(images)), fit(resumed, run_dir="run", **options), whole, expected)
 
 
+def test_files_that_follow_their_labels_resume_in_the_order_that_they_had():
+    for index in range(6):
+        tf.io.write_file(f"{index}.txt", str(index))
+
+    def files(order):
+        listed = Dataset.from_tensor_slices((["cat"] * 6, [f"{index}.txt" for index in order]))
+        return Ids(listed.map(lambda label, path: tf.strings.to_number(tf.io.read_file(path))).batch(1))
+
+    crash(files([3, 1, 4, 0, 5, 2]), 3, run_dir="run", checkpoint_every=2, validate_every=1)
+    history = fit(files(range(6)), run_dir="run", checkpoint_every=2, validate_every=1)
+    assert history.history["id"] == [3, 1, 4, 0, 5, 2]
+
+
 def test_each_predict_on_an_augmented_dataset_draws_anew():
     fit(module := Mean([1.0]))
     noise = ids().map(uniform).batch(6)

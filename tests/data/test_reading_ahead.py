@@ -150,7 +150,7 @@ def test_a_cache_file_survives_a_kill_and_may_be_shared(opened):
 
 @pytest.mark.parametrize("form", [np.asarray, lambda x: Dataset.from_tensor_slices(x).batch(2)])
 def test_contents_tell_other_arrays(opened, form):
-    sums = [opened(lambda x=x: form(x), "val", limit=1).contents() for x in ([1, 2], [1, 2], [1, 3])]
+    sums = [opened(lambda x=x: form(x), "val", limit=1).describe().checksum() for x in ([1, 2], [1, 2], [1, 3])]
     assert sums[0] == sums[1] != sums[2]
 
 

@@ -9,7 +9,6 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any, Literal
 
-import numpy as np
 import tensorflow as tf
 
 from trainer.backend.hardware import Hardware
@@ -18,7 +17,7 @@ from trainer.data.cursor import Cursor
 from trainer.data.pages import Packer
 from trainer.data.reader import Prefetcher
 from trainer.data.seeking import Seeker
-from trainer.data.source import START, Batch, Place, Source
+from trainer.data.source import START, Batch, Description, Place, Source
 from trainer.data.stream import Page, checksum, cut
 from trainer.messages import warn
 
@@ -39,11 +38,9 @@ class Batches:
         limit: int | None,
         while_waiting: Callable[[], None],
         passes_without_hooks: int,
-        device: str | None = None,
     ) -> None:
-        """The source is read on `device`, where that is not this process's own."""
         self.frames: list[list[str]] = []
-        self.uses_batch_size = False
+        self.uses_batch_size = source.uses_batch_size
         self.waited_seconds = 0.0
         self.state_is_local = reading == "own shard"
         self._source, self._hardware = source, hardware
@@ -52,7 +49,7 @@ class Batches:
         self._is_shard = reading in ("own shard", "pod shard")
         cursor = Cursor(source, limit, may_be_empty=self._is_shard)
         passes = passes_without_hooks if source.max_prefetch is None else 0
-        self._reader = Prefetcher(source, cursor, while_waiting, passes, device)
+        self._reader = Prefetcher(source, cursor, while_waiting, passes)
         self._place = START  # That of the next batch to be taken.
         self._begun = -1  # The last pass of which the source has been told.
         self._committed: Batch | None = None  # The last batch before the last commit.
@@ -163,14 +160,8 @@ class Batches:
         self.first()
         return self._source.describe().caveats
 
-    def identity(self) -> dict[str, Any]:
-        return self._source.describe().identity
-
-    def contents(self) -> int | None:
-        return self._source.describe().checksum()
-
-    def first_rows(self) -> list[np.ndarray]:
-        return self._source.describe().first_rows()
+    def describe(self) -> Description:
+        return self._source.describe()
 
     def mark(self) -> int | None:
         if self._source.noisy or self._hosts:

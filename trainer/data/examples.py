@@ -16,7 +16,7 @@ from trainer.backend.hardware import Hardware
 from trainer.data import pod
 from trainer.data.arrays import Column
 from trainer.data.order import Order
-from trainer.data.source import START, Place, with_rows
+from trainer.data.source import START, Description, Place, with_rows
 from trainer.data.sparse import RaggedColumn
 from trainer.data.stream import FIRST_ROWS, Form, OtherData, Page, checksum
 from trainer.messages import warn
@@ -105,14 +105,12 @@ class Examples:
     def caveats(self) -> list[str]:
         return []
 
-    def identity(self) -> dict[str, Any]:
-        return {"shuffle": self._order.shuffle}
-
-    def contents(self) -> int | None:
-        return self._checksum
-
-    def first_rows(self) -> list[np.ndarray]:
-        return [column.array[:FIRST_ROWS] for column in self._columns]
+    def describe(self) -> Description:
+        return Description(
+            identity={"shuffle": self._order.shuffle},
+            checksum=lambda: self._checksum,
+            first_rows=lambda: [column.array[:FIRST_ROWS] for column in self._columns],
+        )
 
     def mark(self) -> int | None:
         return self._checksum

@@ -98,9 +98,7 @@ def open_stream(
             limit=source_limit,
             while_waiting=while_waiting or (lambda: None),
             passes_without_hooks=passes_without_hooks,
-            device=source.device,
         )
-        stream.uses_batch_size = source.uses_batch_size
         stream.frames = [column.labels for column in columns if isinstance(column, Column) and column.labels]
         return stream
 

@@ -12,7 +12,7 @@ from trainer.backend.hardware import Hardware
 from trainer.data import hosts, pages, pod
 from trainer.data.batches import Batches
 from trainer.data.sharded import Shard
-from trainer.data.source import Batch, with_rows
+from trainer.data.source import Batch, Description, with_rows
 from trainer.data.stream import Form, OtherData, Page
 
 
@@ -78,14 +78,8 @@ class PodShards:
     def caveats(self) -> list[str]:
         return list(dict.fromkeys(caveat for caveats in self._each(Batches.caveats) for caveat in caveats))
 
-    def identity(self) -> dict[str, Any]:
-        return self._shards[0].identity()
-
-    def contents(self) -> int | None:
-        return self._shards[0].contents()
-
-    def first_rows(self) -> list[np.ndarray]:
-        return self._shards[0].first_rows()
+    def describe(self) -> Description:
+        return self._shards[0].describe()
 
     def mark(self) -> int | None:
         return None

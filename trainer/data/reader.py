@@ -20,9 +20,7 @@ _SHORT_WAIT = 2.0  # For a snapshot or a close, which must go on without a reade
 
 
 class Prefetcher:
-    def __init__(
-        self, source: Source, cursor: Cursor, while_waiting: Callable[[], None], passes: int, device: str | None
-    ) -> None:
+    def __init__(self, source: Source, cursor: Cursor, while_waiting: Callable[[], None], passes: int) -> None:
         """It goes on by itself into any of the first `passes` passes, and into a later one only when asked."""
         self.ready: collections.deque[Batch] = collections.deque()
         self.taken: list[Batch] = []
@@ -34,7 +32,6 @@ class Prefetcher:
         """Puts a batch's leaves on their device."""
         self.cursor = cursor
         self._source = source
-        self._device = device
         self._while_waiting = while_waiting
         self._last_pass = passes - 1
 
@@ -203,7 +200,7 @@ class Prefetcher:
                 self._changed.notify_all()
 
     def _run(self) -> None:
-        with seeds.running_input(), tf.device(self._device):
+        with seeds.running_input(), tf.device(self._source.device):
             while self._wait_for_work():
                 with self._source.turn():
                     self._work()

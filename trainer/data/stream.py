@@ -12,6 +12,8 @@ import keras
 import numpy as np
 import tensorflow as tf
 
+from trainer.data.source import Description
+
 FIRST_ROWS = 16
 
 
@@ -178,16 +180,10 @@ class Stream(Protocol):
         """Inside it the data's Python code is paused, at a place that follows from the batches taken."""
 
     def caveats(self) -> list[str]:
-        """Why a resumed run would not see the very same batches."""
+        """Why a resumed run would not see the very same batches. Some causes show only once one has been read."""
 
-    def identity(self) -> dict[str, Any]:
-        """What must stay the same for a saved position to keep its meaning."""
-
-    def contents(self) -> int | None:
-        """A checksum of all the data, where that can be had without a pass."""
-
-    def first_rows(self) -> list[np.ndarray]:
-        """A few of each array, before any shuffling, where those can be had without reading."""
+    def describe(self) -> Description:
+        """It reads no batch."""
 
     def mark(self) -> int | None:
         """A checksum that workers at the same position share if they read the same batches."""

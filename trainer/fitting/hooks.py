@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from typing import Any
 
 from trainer.backend import seeds
+from trainer.backend.subclassing import overrides
 from trainer.callback import Callback, LoopCallback
 from trainer.fitting import callback_states
 from trainer.fitting.parts import Parts
@@ -29,7 +30,7 @@ class Hooks:
 
     def following_steps(self) -> list[Callback]:
         """Those for whose `on_step` a block must end."""
-        return [callback for callback in self._callbacks if _overrides(callback, "on_step")]
+        return [callback for callback in self._callbacks if overrides(callback, "on_step", Callback)]
 
     def due_after_step(self) -> list[Callback]:
         return [each for each in self.following_steps() if each.every and self._run.step % each.every == 0]
@@ -38,7 +39,7 @@ class Hooks:
         callbacks = self._callbacks if callbacks is None else callbacks
         if not callbacks:
             return
-        is_idle = hook != "on_start" and not any(_overrides(callback, hook) for callback in callbacks)
+        is_idle = hook != "on_start" and not any(overrides(callback, hook, Callback) for callback in callbacks)
         with self._parts.stopwatch.measuring("hooks"), contextlib.nullcontext() if is_idle else self._around(hook):
             self._call_each(hook, callbacks, self._run.step)
         self._agree()
@@ -46,7 +47,7 @@ class Hooks:
     def log_points(self) -> None:
         """Hands on the points that wait. TensorBoard comes last, so that an error in `on_log` doubles none there."""
         progress = self._progress
-        listeners = [callback for callback in self._callbacks if _overrides(callback, "on_log")]
+        listeners = [callback for callback in self._callbacks if overrides(callback, "on_log", Callback)]
         if listeners and progress.points:
             redone = self._saver.redone_after_an_error("in a callback's on_log")
             with self._parts.stopwatch.measuring("hooks"), redone, self._around("on_log"):
@@ -106,7 +107,7 @@ class Hooks:
         for callback in callbacks:
             if hook == "on_start":
                 self._started.append(callback)
-            if not _overrides(callback, hook):
+            if not overrides(callback, hook, Callback):
                 self._take_logged(hook, step)  # Another worker's callback may have added to the row.
                 continue
             name, was_running, scale, began = type(callback).__name__, not run.stopped, run.rate_scale, time.monotonic()
@@ -174,7 +175,3 @@ class Hooks:
             except Exception as failure:
                 failures.append(failure)
         return failures
-
-
-def _overrides(callback: Callback, hook: str) -> bool:
-    return getattr(getattr(callback, hook), "__func__", None) is not getattr(Callback, hook, None)

@@ -23,7 +23,7 @@ from trainer.fitting.compiling import CompiledLoop, blocks_of, users_variables
 from trainer.fitting.planner import Planner
 from trainer.model import optimizer_patterns
 from trainer.model.members import Member
-from trainer.model.optimizers import Group
+from trainer.model.optimizers import Group, Groups
 from trainer.model.own_optimizer import Later
 from trainer.model.rates import Length, Rates
 from trainer.model.tables import Tables
@@ -63,7 +63,7 @@ def refuse_what_needs_our_step(settings: Settings, is_a_range_test: bool) -> Non
         raise ValueError(f"find_learning_rate cannot be used here: {_WAY_OUT}")
 
 
-class HeldOptimizers:
+class HeldOptimizers(Groups):
     """Stands in for `Optimizers`. Call `find_groups` after a trace inside `watching`."""
 
     scaling = None
@@ -73,6 +73,7 @@ class HeldOptimizers:
         self._model, self._schedule, self._length = setup.built.models[""], setup.settings.schedule, length
         self._held = held_optimizers(self._model)
         self._parts = unique(part for optimizer in self._held.values() for part in parts_of(optimizer))
+        self._rate_variables = optimizer_internals.rate_variables(self._parts)
         self._updates: dict[int, int] = {}  # For each part that is used, by its id: how many it makes in a step.
         self._variables: dict[str, Any] = {}
         self._rewritten: set[int] = set()  # The ids of rates that the step assigns itself.
@@ -91,9 +92,9 @@ class HeldOptimizers:
             self._updates[id(part)] = counts[threading.get_ident()][id(part)]
             return method(*arguments, **options)
 
-        rates = [(rate, rate.numpy()) for rate in self._rate_variables()]
+        rates = [(rate, rate.numpy()) for rate in self._rate_variables]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(Backup(self._rate_variables()))
+            stack.enter_context(Backup(self._rate_variables))
             stack.enter_context(patching.wrapped(self._model, "train_step", step))
             for part in self._parts:
                 stack.enter_context(patching.wrapped(part, "apply", functools.partial(apply, part)))
@@ -107,17 +108,9 @@ class HeldOptimizers:
             for key, optimizer in self._held.items()
             if any(id(part) in self._updates and not self._sets_own_rate(part) for part in parts_of(optimizer))
         }
-        self._variables = {f"rates/{index}": rate for index, rate in enumerate(self._rate_variables())}
+        self._variables = {f"rates/{index}": rate for index, rate in enumerate(self._rate_variables)}
         used = used or {"": keras.optimizers.SGD(0.0)}  # The step uses none that we could set a rate on.
         self.groups = [self._group(key if len(used) > 1 else "", optimizer) for key, optimizer in used.items()]
-
-    @property
-    def members(self) -> list[Member]:
-        return [member for group in self.groups for member in group.members]
-
-    def as_given(self) -> Any:
-        by_key = {group.key: group.optimizer for group in self.groups}
-        return by_key.get("", by_key)
 
     def variables(self) -> dict[str, Any]:
         return self._variables
@@ -131,9 +124,6 @@ class HeldOptimizers:
 
     def share_state(self, is_final: bool = False) -> None:
         """The model has it already."""
-
-    def _rate_variables(self) -> list[keras.Variable]:
-        return [rate for rate in map(optimizer_internals.own_rate, self._parts) if isinstance(rate, keras.Variable)]
 
     def _sets_own_rate(self, part: keras.Optimizer) -> bool:
         return id(raw(optimizer_internals.own_rate(part))) in self._rewritten

@@ -36,7 +36,7 @@ def identity(settings: Settings, built: Built, optimizers: Optimizers, stream: S
         _TRAINABLE: sorted(set().union(*by_member)),
         "optimizer": kinds,
         **({_GROUPING: by_member} if len(by_member) > len(groups) else {}),  # Slots are stored by their position.
-        **stream.identity(),
+        **stream.describe().identity,
         "steps_per_epoch": settings.steps_per_epoch,
         "overfit_batches": settings.overfit_batches,
         "seed": seed,
@@ -91,7 +91,7 @@ def _optimizer_settings(settings: Settings, built: Built, optimizers: Optimizers
 
 
 def _contents(split: str, stream: Stream) -> dict[str, Any]:
-    return {f"{_CONTENTS}{'training' if split == 'train' else repr(split)} data": stream.contents()}
+    return {f"{_CONTENTS}{'training' if split == 'train' else repr(split)} data": stream.describe().checksum()}
 
 
 def warn_of_another_module(built: Built, checkpoint: Checkpoint) -> None:
@@ -198,7 +198,7 @@ def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
 
 
 def data_differences(before: dict[str, Any], stream: Stream, overfit_batches: int | None) -> list[str]:
-    now = stream.identity()
+    now = stream.describe().identity
     found = differences(before, now | {"overfit_batches": overfit_batches})
     if ("shuffle" in before) != ("shuffle" in now):
         found.append("the training data has changed between arrays and a dataset")

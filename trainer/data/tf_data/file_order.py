@@ -31,7 +31,8 @@ class FileOrder:
         paths = sorted(path for tensor in lists for path in tensor.numpy())
         self.paths = checksum(np.array(paths, object))
         self.names = checksum(np.array(sorted(map(os.path.basename, paths)), object))
-        self._sorting = np.argsort(lists[0].numpy(), kind="stable")
+        rows = list(zip(*(each.numpy() for each in lists if len(each) == len(lists[0])), strict=True))
+        self._sorting = np.array(sorted(range(len(rows)), key=rows.__getitem__))  # The first list may be of labels.
         self.is_sorted = bool((np.diff(self._sorting) > 0).all())
         if len({len(tensor) for tensor in lists}) == 1:
             self.state = {"names": self.names, "ranks": np.argsort(self._sorting).astype(np.int32)}
