@@ -40,13 +40,19 @@ def is_the_users(frame: FrameType) -> bool:
     return frame.f_globals.get("__name__", "").partition(".")[0] not in _NOT_THE_USERS
 
 
+def nearest(word: object, choices: Iterable[str]) -> str | None:
+    """The choice that the word may be a misspelling of, in any case."""
+    by_lower_case = {choice.lower(): choice for choice in choices}
+    matches = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
+    return by_lower_case[matches[0]] if matches else None
+
+
 def suggest(word: object, choices: Iterable[str]) -> str:
     """A sentence that offers the nearest choice, or lists them all where none is near."""
-    by_lower_case = {choice.lower(): choice for choice in choices}
-    nearest = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
-    if nearest:
-        return f"Did you mean {by_lower_case[nearest[0]]!r}?"
-    return f"The choices are {', '.join(map(repr, by_lower_case.values()))}."
+    distinct = {choice.lower(): choice for choice in choices}.values()
+    if (near := nearest(word, distinct)) is not None:
+        return f"Did you mean {near!r}?"
+    return f"The choices are {', '.join(map(repr, distinct))}."
 
 
 def difference(before: object, now: object) -> str:

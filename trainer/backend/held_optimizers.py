@@ -5,6 +5,7 @@ from typing import Any
 import keras
 
 from trainer.backend import internals
+from trainer.backend.variables import unique
 
 
 def held_optimizers(model: keras.Model) -> dict[str, keras.Optimizer]:
@@ -23,6 +24,11 @@ def parts_of(optimizer: keras.Optimizer) -> list[keras.Optimizer]:
     """The optimizers that have a learning rate: itself, or what a `LossScaleOptimizer` or a `MultiOptimizer` wraps."""
     inner = getattr(optimizer, "inner_optimizer", optimizer)
     return list(getattr(inner, "optimizers", [inner]))
+
+
+def held_parts(model: keras.Model) -> list[keras.Optimizer]:
+    """The `parts_of` all the optimizers that the model holds, each once."""
+    return unique(part for optimizer in held_optimizers(model).values() for part in parts_of(optimizer))
 
 
 def _members(value: Any) -> list[tuple[tuple, Any]]:

@@ -1,6 +1,5 @@
 """What a module is refused for: names that are missing or collide, and variables that cannot train or be mirrored."""
 
-import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -12,7 +11,7 @@ from trainer.backend import graphs
 from trainer.backend.variables import copies, is_seed, raw, unique
 from trainer.checks.watching import Seen
 from trainer.data import Stream
-from trainer.messages import warn
+from trainer.messages import nearest, warn
 from trainer.model.built import Built
 from trainer.traced import first_trace
 from trainer.traced.objective import Objective
@@ -24,9 +23,8 @@ _RESERVED = ("learning_rate", "gradient_norm")
 def check_losses(returned: Sequence[str], losses: Iterable[str]) -> None:
     for loss in losses:
         if loss not in returned:
-            by_lower_case = {name.lower(): name for name in returned}
-            near = difflib.get_close_matches(loss.lower(), by_lower_case, n=1)
-            hint = f"Is it {by_lower_case[near[0]]!r}?" if near else f"It returned {list(returned)}."
+            near = nearest(loss, returned)
+            hint = f"It returned {list(returned)}." if near is None else f"Is it {near!r}?"
             raise ValueError(f'loss() returned no "{loss}", the value to minimise. Add that key to its dict. {hint}')
 
 

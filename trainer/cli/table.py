@@ -13,6 +13,7 @@ from trainer.checkpoints import directory
 from trainer.history import History, split_and_tag
 from trainer.logs.flat import flatten, printable
 from trainer.messages import suggest, warn
+from trainer.model.rates import Length
 from trainer.resuming.state import newest_progress
 
 Row = dict[str, Any]
@@ -70,10 +71,8 @@ def _status(history: History) -> str | None:
         return "unfinished"
     if loop.stopped:
         return "stopped"
-    has_a_limit = any(map(given.get, ("max_steps", "max_epochs", "max_time")))
-    max_steps, max_epochs = given.get("max_steps"), given.get("max_epochs") if has_a_limit else 1
-    is_at_end = loop.step >= (max_steps or math.inf) or loop.epoch >= (max_epochs or math.inf)
-    return "finished" if is_at_end else "unfinished"
+    length = Length.from_limits(given.get("max_steps"), given.get("max_epochs"), given.get("max_time"))
+    return "finished" if length.reached(loop.step, loop.epoch) else "unfinished"
 
 
 def _settings(history: History) -> Row:

@@ -5,6 +5,7 @@ import math
 from collections.abc import Collection, Iterator
 from typing import Any
 
+import attrs
 import numpy as np
 import tensorflow as tf
 
@@ -224,5 +225,5 @@ def length_of_run(settings: Settings, stream: Stream) -> Length:
     epoch_steps = settings.steps_per_epoch
     if epoch_steps is None and stream.length:
         epoch_steps = math.ceil(stream.length / settings.accumulate)
-    has_a_limit = settings.max_steps or settings.max_epochs or settings.max_time
-    return Length(settings.max_steps, settings.max_epochs if has_a_limit else 1, epoch_steps, has_epochs)
+    length = Length.from_limits(settings.max_steps, settings.max_epochs, settings.max_time)
+    return attrs.evolve(length, epoch_steps=epoch_steps, has_epochs=has_epochs)

@@ -12,12 +12,11 @@ from typing import Any
 
 import attrs
 import keras
-import numpy as np
 import tensorflow as tf
 
 from trainer.backend import compile_internals, graphs, optimizer_internals, patching
-from trainer.backend.held_optimizers import held_optimizers, parts_of
-from trainer.backend.variables import Backup, copies, raw, read, unique
+from trainer.backend.held_optimizers import held_optimizers, held_parts, parts_of
+from trainer.backend.variables import Backup, copies, raw, read
 from trainer.data import Stream
 from trainer.fitting.compiling import CompiledLoop, blocks_of, users_variables
 from trainer.fitting.planner import Planner
@@ -72,7 +71,7 @@ class HeldOptimizers(Groups):
     def __init__(self, setup: Setup, length: Length) -> None:
         self._model, self._schedule, self._length = setup.built.models[""], setup.settings.schedule, length
         self._held = held_optimizers(self._model)
-        self._parts = unique(part for optimizer in self._held.values() for part in parts_of(optimizer))
+        self._parts = held_parts(self._model)
         self._rate_variables = optimizer_internals.rate_variables(self._parts)
         self._updates: dict[int, int] = {}  # For each part that is used, by its id: how many it makes in a step.
         self._variables: dict[str, Any] = {}
@@ -92,14 +91,13 @@ class HeldOptimizers(Groups):
             self._updates[id(part)] = counts[threading.get_ident()][id(part)]
             return method(*arguments, **options)
 
-        rates = [(rate, rate.numpy()) for rate in self._rate_variables]
         with contextlib.ExitStack() as stack:
-            stack.enter_context(Backup(self._rate_variables))
+            rates = stack.enter_context(Backup(self._rate_variables))
             stack.enter_context(patching.wrapped(self._model, "train_step", step))
             for part in self._parts:
                 stack.enter_context(patching.wrapped(part, "apply", functools.partial(apply, part)))
             yield
-            self._rewritten |= copies(rate for rate, value in rates if not np.array_equal(rate.numpy(), value))
+            self._rewritten |= copies(rates.changed())
 
     def find_groups(self, trace: Trace) -> None:
         self._rewritten |= copies(graphs.written_variables(trace.graph)) if trace.graph else set()

@@ -7,7 +7,7 @@ import keras
 import tensorflow as tf
 
 from trainer.backend import compile_internals, optimizer_internals, subclassing
-from trainer.backend.held_optimizers import held_optimizers, parts_of
+from trainer.backend.held_optimizers import held_optimizers, held_parts, parts_of
 from trainer.from_keras import batches, class_weights, losses
 from trainer.from_keras.metrics import ModelMetrics, StepLogs
 from trainer.from_keras.names import Names
@@ -178,8 +178,10 @@ class CompiledModel(Traits):
     def _steps_taken(self, model: keras.Model) -> int:
         if model.optimizer is not None and compile_internals.is_for_other_weights(model.optimizer, model.weights):
             return 0
-        optimizers = held_optimizers(model).values() if self.takes_own_steps else [model.optimizer]
-        parts = [part for each in optimizers if each is not None for part in parts_of(each)]
+        if self.takes_own_steps:
+            parts = held_parts(model)
+        else:
+            parts = [] if model.optimizer is None else parts_of(model.optimizer)
         return max((int(part.iterations.numpy()) for part in parts), default=0)
 
     def _own_step(self, batch: Any, training: bool) -> dict[str, Any]:

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import keras
 
 from trainer.backend import optimizer_internals, seeds
-from trainer.backend.held_optimizers import held_optimizers, parts_of
+from trainer.backend.held_optimizers import held_parts
 from trainer.backend.subclassing import is_stock
 from trainer.backend.variables import Backup
 from trainer.keras_callbacks import stock
@@ -45,8 +45,7 @@ def begin_epoch(
     """Does nothing if every `on_epoch_begin` is Keras's own, as none of those affects a trace or the data."""
     if all(is_stock(callback.on_epoch_begin) for callback in callbacks):
         return None
-    parts = [part for optimizer in held_optimizers(model).values() for part in parts_of(optimizer)]
-    rates = optimizer_internals.rate_variables(parts)
+    rates = optimizer_internals.rate_variables(held_parts(model))
     with Backup(rates), contextlib.nullcontext() if seed is None else seeds.borrowed(seed):
         logs: dict[str, Any] = {}
         for callback in callbacks:

@@ -9,7 +9,7 @@ import keras
 import numpy as np
 
 from trainer.backend import compile_internals
-from trainer.backend.held_optimizers import held_optimizers, parts_of
+from trainer.backend.held_optimizers import held_parts
 from trainer.backend.variables import Backup, raw
 from trainer.callback import Run
 from trainer.from_keras.compiled_model import CompiledModel
@@ -83,7 +83,7 @@ class _CompiledView(View):
         self._last_pass = Backup([])
         self._trackers = compile_internals.loss_trackers(self.model)
         self.steps_per_execution = self.model.steps_per_execution
-        self._optimizers = [part for each in held_optimizers(self.model).values() for part in parts_of(each)]
+        self._optimizers = held_parts(self.model)
         held = set(map(id, self._optimizers))
         self.uses_own_optimizer = all(id(member.pattern) in held for member in learner.optimizers.members)
 

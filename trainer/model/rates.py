@@ -4,7 +4,7 @@ import itertools
 import math
 import time
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, Self
 
 import attrs
 import numpy as np
@@ -27,6 +27,11 @@ class Length:
     has_epochs: bool = True
     extra_steps: int = 0
     """By how many steps the epochs before a resume were longer than today's, as with another batch size."""
+
+    @classmethod
+    def from_limits(cls, max_steps: int | None, max_epochs: int | None, max_time: Any) -> Self:
+        """A run with no limit lasts one epoch."""
+        return cls(max_steps, max_epochs if max_steps or max_epochs or max_time else 1, epoch_steps=None)
 
     @property
     def steps(self) -> int | None:

@@ -28,10 +28,11 @@ class FileOrder:
         self.state: dict[str, Any] | None = None
         if not (reads_files and lists):
             return
-        paths = sorted(path for tensor in lists for path in tensor.numpy())
+        columns = [tensor.numpy() for tensor in lists]
+        paths = sorted(path for column in columns for path in column)
         self.paths = checksum(np.array(paths, object))
         self.names = checksum(np.array(sorted(map(os.path.basename, paths)), object))
-        rows = list(zip(*(each.numpy() for each in lists if len(each) == len(lists[0])), strict=True))
+        rows = list(zip(*(column for column in columns if len(column) == len(columns[0])), strict=True))
         self._sorting = np.array(sorted(range(len(rows)), key=rows.__getitem__))  # The first list may be of labels.
         self.is_sorted = bool((np.diff(self._sorting) > 0).all())
         if len({len(tensor) for tensor in lists}) == 1:
