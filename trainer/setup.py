@@ -225,9 +225,11 @@ class Setup(contextlib.ExitStack):
         )
         self.callback(stream.close)
         self._opened.append(stream)
-        inputs.check_frames(stream.frames, self.built.past.frames, name, options.get("training", False))
-        if options.get("training") and stream.frames:
-            self.built.past.frames = stream.frames
+        inputs.check_columns(
+            stream.dataframe_columns, self.built.past.dataframe_columns, name, options.get("training", False)
+        )
+        if options.get("training") and stream.dataframe_columns:
+            self.built.past.dataframe_columns = stream.dataframe_columns
         return stream
 
     def warn_of_unused_batch_size(self) -> None:

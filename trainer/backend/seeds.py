@@ -75,7 +75,7 @@ lock = _Lock()
 
 
 class SplitRng:
-    """The RNG state of one split. Any number of threads may share its `turn`."""
+    """The RNG state of one split. Any number of threads may be inside `swapped_in`."""
 
     def __init__(self) -> None:
         self.patience = _STUCK_SECONDS
@@ -88,7 +88,7 @@ class SplitRng:
         self._opened_under = [holder for holder in _holders if holder == threading.get_ident()]
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         with _changed:
             self._users += 1
         try:
@@ -178,11 +178,11 @@ def left_as_found() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def borrowed(*numbers: int) -> Iterator[None]:
+def borrowed(*keys: int) -> Iterator[None]:
     """Reseeds, and puts the RNGs back afterwards. The code inside may read datasets and call the Trainer."""
     with left_as_found():
         with lock:
-            reseed(*numbers)
+            reseed(*keys)
         yield
 
 
@@ -192,9 +192,9 @@ def seed_all(seed: int) -> None:
         keras.utils.set_random_seed(seed)
 
 
-def reseed(*numbers: int) -> None:
-    """Makes the draws that follow depend on these numbers alone, so that a resumed run can repeat them."""
-    np.random.seed(numbers)
+def reseed(*keys: int) -> None:
+    """Makes the draws that follow depend on these keys alone, so that a resumed run can repeat them."""
+    np.random.seed(keys)
     random.seed(seed := int(np.random.randint(2**31)))
     op_seeds = random.Random(seed + 1)
     seed_internals.set_tensorflow_seed(seed_internals.tensorflow_seed()._replace(op_seeds=op_seeds))
@@ -223,9 +223,9 @@ class _KerasGenerator(threading.local):
 _keras_generator = _KerasGenerator()
 
 
-def derived(*numbers: int) -> int:
-    """A seed that is a hash of these numbers."""
-    return int(np.random.SeedSequence(numbers).generate_state(1)[0] >> 1)
+def derived(*keys: int) -> int:
+    """A seed that is a hash of these keys."""
+    return int(np.random.SeedSequence(keys).generate_state(1)[0] >> 1)
 
 
 def draw() -> int:

@@ -89,8 +89,11 @@ class Saved:
     first_rows: list[list[int]] = attrs.Factory(list)
     """Digests of the training split's first rows, by which another split is known to repeat its random draws."""
     adapted: dict[str, Any] = attrs.Factory(dict)
+    """The vocabularies and bins of preprocessing layers."""
     input_shapes: dict[str, list[int | None]] = attrs.Factory(dict)
+    """What those layers were built for."""
     frames: list[list[str]] = attrs.Factory(list)
+    """The column labels of each DataFrame that was trained on."""
     trainable: dict[str, list[int]] | None = None
     """The flags, if a hook has changed them."""
 

@@ -8,7 +8,7 @@ from trainer.data.stream import checksum
 from trainer.messages import warn
 
 
-def check_frames(frames: list[list[str]], known: list[list[str]], name: str, training: bool) -> None:
+def check_columns(frames: list[list[str]], known: list[list[str]], name: str, training: bool) -> None:
     """A DataFrame becomes one matrix, so only its labels tell whether the columns are those of training."""
     for labels in frames:
         if labels in known:

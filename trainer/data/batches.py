@@ -39,7 +39,7 @@ class Batches:
         while_waiting: Callable[[], None],
         passes_without_hooks: int,
     ) -> None:
-        self.frames: list[list[str]] = []
+        self.dataframe_columns: list[list[str]] = []
         self.uses_batch_size = source.uses_batch_size
         self.waited_seconds = 0.0
         self.state_is_local = reading == "own shard"

@@ -76,12 +76,12 @@ class Collator:
         self._first: tuple[int, Any] | None = None
         self._dtypes: dict[str, np.dtype] = {}
 
-    def stack(self, examples: list[Any], numbers: Sequence[int] | np.ndarray) -> Any:
-        """The examples have been `copied`. `numbers` are their indices, for messages."""
-        self._first = self._first or (numbers[0], examples[0])
-        return self._stack(examples, self._first[1], numbers, "")
+    def stack(self, examples: list[Any], indices: Sequence[int] | np.ndarray) -> Any:
+        """The examples have been `copied`. `indices` are for messages."""
+        self._first = self._first or (indices[0], examples[0])
+        return self._stack(examples, self._first[1], indices, "")
 
-    def _stack(self, values: list[Any], first: Any, numbers: Any, path: str) -> Any:
+    def _stack(self, values: list[Any], first: Any, indices: Any, path: str) -> Any:
         if isinstance(first, np.ndarray):
             is_alike = [isinstance(value, np.ndarray) and value.shape == first.shape for value in values]
         elif isinstance(first, dict):
@@ -92,16 +92,16 @@ class Collator:
             assert self._first is not None
             odd = is_alike.index(False)
             raise ValueError(
-                f"{self._example(numbers[odd], path)} has {_outline(values[odd])}, where example {self._first[0]} has "
+                f"{self._example(indices[odd], path)} has {_outline(values[odd])}, where example {self._first[0]} has "
                 f"{_outline(first)}. Pad or resize the examples to one shape, or batch them yourself."
             )
         if isinstance(first, np.ndarray):
-            return self._array(values, numbers, path)
+            return self._array(values, indices, path)
         keys = first if isinstance(first, dict) else range(len(first))
-        parts = [self._stack([each[key] for each in values], first[key], numbers, f"{path}[{key!r}]") for key in keys]
+        parts = [self._stack([each[key] for each in values], first[key], indices, f"{path}[{key!r}]") for key in keys]
         return dict(zip(keys, parts, strict=True)) if isinstance(first, dict) else arrays.like_tuple(first, parts)
 
-    def _array(self, values: list[np.ndarray], numbers: Any, path: str) -> np.ndarray:
+    def _array(self, values: list[np.ndarray], indices: Any, path: str) -> np.ndarray:
         kinds = {value.dtype.kind for value in values}
         if kinds <= set("biufc"):
             array = np.array(values)
@@ -110,16 +110,16 @@ class Collator:
             array = np.stack([value.astype(object) for value in values])
             dtype = self._dtypes.setdefault(path, np.dtype(object) if arrays.is_text(values[0]) else np.dtype(float))
         if array.dtype != dtype or dtype.kind == "O":
-            for number, value in zip(numbers, values, strict=True):
+            for index, value in zip(indices, values, strict=True):
                 if not _fits(value, dtype):
                     raise TypeError(
-                        f"{self._example(number, path)} is {np.array2string(value, threshold=6):.80}, where "
+                        f"{self._example(index, path)} is {np.array2string(value, threshold=6):.80}, where "
                         f"{'text' if dtype.kind == 'O' else dtype} was expected. Give each part one type of number, "
                         "or text, and no None."
                     )
             array = array.astype(dtype)
         if (found := self._rules.first_nan(array)) is not None:
-            raise arrays.missing(self._name, f"example {numbers[found[0]]}{path and ', part ' + path}")
+            raise arrays.missing(self._name, f"example {indices[found[0]]}{path and ', part ' + path}")
         return array
 
     def _example(self, number: int, path: str) -> str:

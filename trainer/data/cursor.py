@@ -31,25 +31,25 @@ class Cursor:
     def fetch(self) -> Batch | None:
         """The next batch, or None at the end of a pass. This is the slow part; give its result to `count`."""
         source = self._source
-        source.numbers.activate()
+        source.rng.activate()
         if self._pass is None:
             self._pass = source.read(self.place) if self._limit is None else self._first_batches()
         found = next(self._pass, None)
-        source.numbers.heartbeat()
+        source.rng.heartbeat()
         if found is None:
             self._pass = None
             self._check_end()
             return None
         if isinstance(found, OwnRows):
-            leaves, numbers = self._leaves(found.batch), found.numbers
-            own_rows, rows = len(numbers), found.rows
+            leaves, indices = self._leaves(found.batch), found.indices
+            own_rows, rows = len(indices), found.rows
         else:
-            leaves, numbers = self._leaves(found), None
+            leaves, indices = self._leaves(found), None
             own_rows = rows = _rows(leaves)
         following = self.place.position + 1
         more_follow = (source.endless or following < (source.length or 0)) and following != self._limit
         ends_pass = False if more_follow else None
-        return Batch(self.place, leaves, ends_pass, rows, own_rows, source.get_state(), numbers)
+        return Batch(self.place, leaves, ends_pass, rows, own_rows, source.get_state(), indices)
 
     def count(self, batch: Batch | None) -> None:
         self.settle_doubt(ends_pass=batch is None)

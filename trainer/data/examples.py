@@ -50,7 +50,7 @@ class Examples:
         self._name, self._device, self._order, self._training = name, hardware.device, order, training
         self.batch_size: int | None = order.batch_size
         self.length: int | None = order.length
-        self.frames = [column.labels for column in self._columns if column.labels]
+        self.dataframe_columns = [column.labels for column in self._columns if column.labels]
         self.waited_seconds = 0.0
         self.spec = self._spec(order.size)
         self._usual = pod.spread(Form("gathered", self.spec), hardware)

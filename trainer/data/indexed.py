@@ -73,7 +73,7 @@ class Indexed(Source):
         self.warnings.extend(self._order.change(self.name, place, state))
         return self._order.resume(place, state)._replace(examples=place.examples)
 
-    def rereads(self, before: Place, place: Place) -> bool:
+    def should_check_last_batch(self, before: Place, place: Place) -> bool:
         return False
 
     def describe(self) -> Description:
@@ -93,7 +93,7 @@ class Indexed(Source):
         """Seeding costs more than a cheap example does, so it begins once an example has drawn."""
         if not self._has_items:
             return self._read(rows)
-        with self._torch.turn():
+        with self._torch.swapped_in():
             if not self._draws:
                 self._reseed(int(rows[0]))
                 undrawn = self._torch.all_positions()

@@ -70,7 +70,7 @@ class IterableSource(Source):
     def read(self, start: Place) -> Generator[Any, None, None]:
         saved, self._to_load = self._to_load, None
         passes, position, examples = start
-        with self._torch.turn():
+        with self._torch.swapped_in():
             self._catch_up(passes)
             iterator, stateful = self._begin_a_batch_early(passes, saved) or self._begin(passes, saved)
             previous, undrawn = saved, self._torch.all_positions()
@@ -80,7 +80,7 @@ class IterableSource(Source):
         draws_at_start = bool(saved and "previous" in saved)
         has_ended = bool(saved and saved["ended"])
         while not has_ended:
-            with self._torch.turn():
+            with self._torch.swapped_in():
                 if stateful and position:  # Its state does not hold the global RNGs.
                     self._reseed(passes, position)
                 batch, has_ended = self._next_batch(iterator, Place(passes, position, examples))
@@ -111,7 +111,7 @@ class IterableSource(Source):
         self._short_batch_at = place
         return super().set_state(place, None)
 
-    def rereads(self, before: Place, place: Place) -> bool:
+    def should_check_last_batch(self, before: Place, place: Place) -> bool:
         return self._state is None and before.passes == place.passes
 
     def describe(self) -> Description:
@@ -186,8 +186,8 @@ class IterableSource(Source):
             return None, True
         if self._collator is None:
             return collate.batch_tensors(found[0], f"batch {place.position} of {self.name}", self._rules), False
-        numbers = range(place.examples, place.examples + len(found))
-        return collate.tensors(self._collator.stack(found, numbers)), len(found) < size
+        indices = range(place.examples, place.examples + len(found))
+        return collate.tensors(self._collator.stack(found, indices)), len(found) < size
 
     def _rows(self, batch: Any) -> int:
         leaves = tf.nest.flatten(batch)
@@ -207,9 +207,9 @@ class IterableSource(Source):
             return {"own": stateful.save(), "place": list(place), "ended": has_ended, "batch_size": size}
         return None
 
-    def _reseed(self, *numbers: int) -> None:
-        self.reseed(*numbers)
-        self._torch.reseed(self.seeds_for(*numbers))
+    def _reseed(self, *keys: int) -> None:
+        self.reseed(*keys)
+        self._torch.reseed(self.seeds_for(*keys))
 
 
 def _makes_batches(data: Any) -> bool:

@@ -99,7 +99,7 @@ def open_stream(
             while_waiting=while_waiting or (lambda: None),
             passes_without_hooks=passes_without_hooks,
         )
-        stream.frames = [column.labels for column in columns if isinstance(column, Column) and column.labels]
+        stream.dataframe_columns = [column.labels for column in columns if isinstance(column, Column) and column.labels]
         return stream
 
     def open_shard(shard: Shard) -> Any:

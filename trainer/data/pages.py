@@ -86,7 +86,7 @@ class Packer:
         """The batches must be `alike`. `agreed` has each worker's rows of each."""
         is_even = agreed is None or agreed.is_even
         leaves = [batch.leaves for batch in batches]
-        order = [batch.numbers for batch in batches if batch.numbers is not None] or None
+        order = [batch.indices for batch in batches if batch.indices is not None] or None
         spec = self._odd_spec(leaves[0])
         if not is_even:
             spec = tf.nest.map_structure(with_rows, spec or self._source.spec)

@@ -36,7 +36,7 @@ class PodShards:
         self.spec = tf.nest.map_structure(
             lambda spec: with_rows(spec, spec.shape[0] and self.batch_size) if spec.shape.rank else spec, first.spec
         )
-        self.frames, self.uses_batch_size = first.frames, first.uses_batch_size
+        self.dataframe_columns, self.uses_batch_size = first.dataframe_columns, first.uses_batch_size
 
     @property
     def waited_seconds(self) -> float:

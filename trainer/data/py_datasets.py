@@ -96,7 +96,7 @@ class PySource(Source):
             return Place(place.passes, place.examples // size, place.examples // size * size)
         return place
 
-    def rereads(self, before: Place, place: Place) -> bool:
+    def should_check_last_batch(self, before: Place, place: Place) -> bool:
         return True
 
     def describe(self) -> Description:

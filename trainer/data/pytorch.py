@@ -17,7 +17,7 @@ class TorchRng:
         self._state: Any = None
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def swapped_in(self) -> Iterator[None]:
         if self._generator is None:
             yield
             return
@@ -30,10 +30,10 @@ class TorchRng:
             self._state = self._generator.get_state()
             self._generator.set_state(displaced)
 
-    def reseed(self, numbers: tuple[int, ...]) -> None:
-        """Call it inside a `turn`."""
+    def reseed(self, keys: tuple[int, ...]) -> None:
+        """Call it inside `swapped_in`."""
         if self._generator is not None:
-            self._generator.manual_seed(seeds.derived(*numbers))
+            self._generator.manual_seed(seeds.derived(*keys))
 
     def all_positions(self) -> Hashable:
         """Changes whenever this RNG, NumPy's or Python's is drawn from."""
@@ -44,7 +44,7 @@ class TorchRng:
 def seeded_by(seed: int) -> Iterator[None]:
     """Around `module.data`, so that `random_split` cuts the rows in the same way in each call."""
     rng = TorchRng()
-    with rng.turn():
+    with rng.swapped_in():
         rng.reseed((seed,))
         yield
 

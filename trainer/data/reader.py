@@ -103,10 +103,10 @@ class Prefetcher:
         """Waits until all that is allowed has been read, unless the source shows no sign of life."""
 
         def is_settled() -> bool:
-            if self._abandoned or self._source.numbers.seems_stuck:
-                self._source.numbers.deactivate()
+            if self._abandoned or self._source.rng.seems_stuck:
+                self._source.rng.deactivate()
                 return True
-            return not self._busy and not self._source.numbers.is_active
+            return not self._busy and not self._source.rng.is_active
 
         self._wait(is_settled)
 
@@ -133,7 +133,7 @@ class Prefetcher:
         if self._thread.ident is None:
             self._thread.start()
         self._thread.join(_SHORT_WAIT)
-        self._source.numbers.deactivate()
+        self._source.rng.deactivate()
         self.ready.clear()
         self.taken = []
         self.snapshot = None
@@ -153,7 +153,7 @@ class Prefetcher:
     def _wake(self) -> None:
         if not self._busy and (self._jobs or self._should_read()):
             self._busy = True
-            self._source.numbers.heartbeat()
+            self._source.rng.heartbeat()
             self._changed.notify_all()
             if self._thread.ident is None:
                 self._thread.start()
@@ -202,9 +202,9 @@ class Prefetcher:
     def _run(self) -> None:
         with seeds.running_input(), tf.device(self._source.device):
             while self._wait_for_work():
-                with self._source.turn():
+                with self._source.own_rngs():
                     self._work()
-            with self._source.turn():
+            with self._source.own_rngs():
                 self.cursor.close()
                 self._source.close()
 

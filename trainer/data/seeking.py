@@ -63,7 +63,7 @@ class Seeker:
         marked, mark = place, state.get("mark")  # Format 1 has the checksum of the next batch.
         if saved and self.source.snapshot:
             saved = self.reader.snapshot = saved | {"failed": state.get("failed", False)}
-        elif last.get("mark") is not None and self.source.rereads(place_in(last), place):
+        elif last.get("mark") is not None and self.source.should_check_last_batch(place_in(last), place):
             marked, mark = place_in(last), last["mark"]
         try:
             self.begin_pass(marked.passes)

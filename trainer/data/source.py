@@ -33,8 +33,8 @@ class OwnRows(NamedTuple):
     """What `read` may yield for examples with an index, of which each host loads its own part of a global batch."""
 
     batch: Any
-    numbers: np.ndarray
-    """Their indices. None at all where the global batch is too short to reach this host; `batch` is then padding."""
+    indices: np.ndarray
+    """Empty where the global batch is too short to reach this host; `batch` is then padding."""
     rows: int
     """The size of the global batch."""
 
@@ -51,7 +51,7 @@ class Batch:
     """How many of them are in `leaves`. With none, the leaves are padding."""
     state: Any = None
     """The source's state just after this batch."""
-    numbers: np.ndarray | None = None
+    indices: np.ndarray | None = None
     """The index of each row, where examples have one."""
 
     @property
@@ -77,7 +77,7 @@ class Description:
 
 
 class Source(abc.ABC):
-    """Its methods run on the reader's thread, inside `turn`, unless they say otherwise."""
+    """Its methods run on the reader's thread, inside `own_rngs`, unless they say otherwise."""
 
     spec: Any = None
     """The shapes and types of a batch. None takes them from the first."""
@@ -108,7 +108,7 @@ class Source(abc.ABC):
     def __init__(self, name: str, seed: int, training: bool) -> None:
         self.name = name
         self.training = training
-        self.numbers = seeds.SplitRng()
+        self.rng = seeds.SplitRng()
         self.warnings: collections.deque[str] = collections.deque()
         """Queued for the training thread, whose stack has the user's line."""
         self._seed = seed
@@ -131,7 +131,7 @@ class Source(abc.ABC):
         """
         return Place(place.passes, 0, 0) if place.passes else None
 
-    def rereads(self, before: Place, place: Place) -> bool:
+    def should_check_last_batch(self, before: Place, place: Place) -> bool:
         """Whether a resume at `place` should read the batch `before` it, to see if that is still the same."""
         return before.passes == place.passes
 
@@ -149,23 +149,23 @@ class Source(abc.ABC):
         """On the training thread, around hooks, once the reader is idle."""
         return contextlib.nullcontext()
 
-    def turn(self) -> contextlib.AbstractContextManager[None]:
+    def own_rngs(self) -> contextlib.AbstractContextManager[None]:
         """Inside it the global RNGs are this split's own."""
-        return self.numbers.turn()
+        return self.rng.swapped_in()
 
     def close(self) -> None:  # noqa: B027
         """Called once. Nobody waits long for it, so it may block."""
 
-    def seeds_for(self, *numbers: int) -> tuple[int, ...]:
-        """Seeds that follow from these numbers, and differ from split to split."""
+    def seeds_for(self, *keys: int) -> tuple[int, ...]:
+        """Seeds that follow from these keys, and differ from split to split."""
         if self.training:
-            return self._seed, *numbers
-        return self._seed, *numbers, zlib.crc32(self.name.encode())
+            return self._seed, *keys
+        return self._seed, *keys, zlib.crc32(self.name.encode())
 
-    def reseed(self, *numbers: int) -> None:
-        """Makes the draws from `np.random` and `random` that follow depend on these numbers alone."""
-        self.numbers.activate()
-        seeds.reseed(*self.seeds_for(*numbers))
+    def reseed(self, *keys: int) -> None:
+        """Makes the draws from `np.random` and `random` that follow depend on these keys alone."""
+        self.rng.activate()
+        seeds.reseed(*self.seeds_for(*keys))
 
 
 def with_rows(leaf: Any, rows: int | None = None) -> tf.TypeSpec:

@@ -148,7 +148,7 @@ class Stream(Protocol):
     """Batches in a pass, where known."""
     endless: bool
     batch_size: int | None
-    frames: list[list[str]]
+    dataframe_columns: list[list[str]]
     """The column labels of each DataFrame."""
     uses_batch_size: bool
     """Whether the Trainer's `batch_size` makes the batches."""

@@ -131,9 +131,9 @@ class Hooks:
     def _calling(self, hook: str, callback: Callback, step: int) -> Iterator[None]:
         """A hook draws the same from the global RNGs after a resume, and the model is in inference unless told."""
         step = 0 if hook == "on_start" else step  # An unbroken run has only that start.
-        numbers = self._parts.setup.seed, step, zlib.crc32(f"{self._keys[id(callback)]}.{hook}".encode())
+        keys = self._parts.setup.seed, step, zlib.crc32(f"{self._keys[id(callback)]}.{hook}".encode())
         layers = () if isinstance(callback, LoopCallback) else self._layers  # Keras's callbacks run as under Keras.
-        with seeds.borrowed(*numbers), inference_mode.by_default(only=layers) if layers else contextlib.nullcontext():
+        with seeds.borrowed(*keys), inference_mode.by_default(only=layers) if layers else contextlib.nullcontext():
             yield
 
     def _agree(self) -> None:

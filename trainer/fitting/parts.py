@@ -96,7 +96,7 @@ class Parts:
             **(snapshot or self.snapshot()),
             adapted=adapted.tables(built.module),
             input_shapes=adapted.input_shapes(built.module),
-            frames=built.past.frames,
+            frames=built.past.dataframe_columns,
             first_rows=built.past.first_rows,
             training_data=self.feed.get_state(),
             timing=self.stopwatch.totals(),

@@ -33,7 +33,7 @@ class Past:
     """False while its weights are the random ones that a failed `restore` or `fit` left."""
     run_dir: str | None = None
     """The directory of the run in which it last took a step."""
-    frames: list[list[str]] = attrs.Factory(list)
+    dataframe_columns: list[list[str]] = attrs.Factory(list)
     """The column labels of each DataFrame that it was trained on."""
     first_rows: list[list[int]] = attrs.Factory(list)
     """Checksums of the first rows that it was trained on, if `data` drew random numbers."""

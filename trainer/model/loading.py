@@ -22,7 +22,7 @@ class Loader:
             self._values |= saved.final
         self._own_values = variables.Backup(built.variables().values())
         self._own_tables = adapted.tables(built.module)
-        self._own_frames = built.past.frames
+        self._own_columns = built.past.dataframe_columns
         self._flags = built.trainable_flags()
         self._own_flags = self._flags.get_state()
 
@@ -31,7 +31,7 @@ class Loader:
         self._own_values.restore()
         adapted.finalize(self._built.module)
         adapted.load_tables(self._built.module, self._own_tables, warns=False)
-        self._built.past.frames = self._own_frames
+        self._built.past.dataframe_columns = self._own_columns
         self._flags.set_state(self._own_flags)
 
     def load_what_fits(self) -> None:
@@ -40,7 +40,7 @@ class Loader:
         with built.hardware.scope(), variables.made_locally():
             adapted.load_input_shapes(built.module, self._saved.input_shapes)
         self.load_tables()
-        built.past.frames = self._saved.frames
+        built.past.dataframe_columns = self._saved.frames
         ours = built.variables()
         unfit = {name.rpartition("/")[0] for name in misfits(self._values, ours, ("weights/", "attributes/"))}
         if "weights" in unfit:

@@ -51,7 +51,7 @@ class Pipeline(Source):
         self.varies = survey.is_random or survey.reads_mutable_state or survey.has_nested_datasets
         self.max_prefetch = 0 if survey.variables else 2 if survey.runs_python else None
         self.device = None if iterators.is_local(dataset) else iterators.handle(dataset).device
-        self.python = PythonCode(self.numbers)
+        self.python = PythonCode(self.rng)
         self.is_prefetched = not survey.reads_mutable_state
 
         seeded = [stage for stage in survey.shuffles if training and not stages.is_unseeded(stage)]
@@ -179,22 +179,22 @@ class Pipeline(Source):
         self.change(**changes)
         self._state = self._own_state()
 
-    def rereads(self, before: Place, place: Place) -> bool:
+    def should_check_last_batch(self, before: Place, place: Place) -> bool:
         # Across the end of a pass that costs a whole one, so it is only for state that `set_state` may not reach.
         is_opaque = self.survey.runs_python or self.survey.has_nested_datasets
         return before.passes == place.passes or is_opaque
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
+    def own_rngs(self) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             if self.survey.runs_python:
                 stack.enter_context(self.python.being_read())
-                stack.enter_context(self.numbers.turn())
+                stack.enter_context(self.rng.swapped_in())
             yield
 
-    def reseed(self, *numbers: int) -> None:
+    def reseed(self, *keys: int) -> None:
         if self.survey.runs_python:  # Otherwise the RNGs are not this split's own.
-            super().reseed(*numbers)
+            super().reseed(*keys)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:

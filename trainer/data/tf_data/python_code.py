@@ -52,17 +52,17 @@ class PythonCode:
 
         def call(*arguments: Any) -> Any:
             nonlocal trials_left, draws
-            numbers: tuple[int, ...] = ()
+            keys: tuple[int, ...] = ()
             if salt is not None:
-                numbers, arguments = (*divmod(int(arguments[0]), 2**32), salt), arguments[1:]
-            if numbers and is_parallel and not (trials_left or draws):
+                keys, arguments = (*divmod(int(arguments[0]), 2**32), salt), arguments[1:]
+            if keys and is_parallel and not (trials_left or draws):
                 return self._call(function, *arguments)
-            with self._own_rngs(numbers):
+            with self._own_rngs(keys):
                 undrawn = seeds.position() if trials_left else None
                 result = self._call(function, *arguments)
                 if trials_left and seeds.position() != undrawn:
                     draws, self._rng.patience = True, _TIMEOUT_WITH_DRAWS
-                    self.draws_concurrently |= is_parallel and not numbers
+                    self.draws_concurrently |= is_parallel and not keys
                 trials_left = max(trials_left - 1, 0)
                 return result
 
@@ -112,18 +112,18 @@ class PythonCode:
                 self._changed.notify_all()
 
     @contextlib.contextmanager
-    def _own_rngs(self, numbers: tuple[int, ...]) -> Iterator[None]:
+    def _own_rngs(self, keys: tuple[int, ...]) -> Iterator[None]:
         with contextlib.ExitStack() as stack:
             with self._changed:
                 self._changed.wait_for(lambda: self._is_read or self._is_closed or not self._is_paused)
             stack.enter_context(seeds.running_input())
-            stack.enter_context(self._rng.turn())
+            stack.enter_context(self._rng.swapped_in())
             if self._has_seeded_calls:
                 stack.enter_context(self._one_at_a_time)
-            if numbers and self._has_generator:  # The generator's own draws must go on from where they were.
-                stack.enter_context(seeds.borrowed(*numbers))
-            elif numbers:
-                seeds.reseed(*numbers)
+            if keys and self._has_generator:  # The generator's own draws must go on from where they were.
+                stack.enter_context(seeds.borrowed(*keys))
+            elif keys:
+                seeds.reseed(*keys)
             yield
 
     def _call(self, function: Callable, *arguments: Any) -> Any:
