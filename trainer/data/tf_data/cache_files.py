@@ -29,9 +29,9 @@ def fill(dataset: tf.data.Dataset) -> None:
 
 
 def fill_split_caches(dataset: tf.data.Dataset) -> None:
-    """A shuffle before a cache has one order only once the cache is full, and a split by `skip` counts on that."""
-    skips = [stage for stage in stages.walk(dataset) if stages.is_a(stage, "Skip")]
-    for stage in {stage for skip in skips for stage in stages.walk(skip) if stages.cache_file(stage) == ""}:
+    """A shuffle before a cache has one order only once the cache is full, which `take` and `skip` count on."""
+    cuts = [stage for stage in stages.walk(dataset) if stages.is_a(stage, "Take", "Skip")]
+    for stage in {stage for cut in cuts for stage in stages.walk(cut) if stages.cache_file(stage) == ""}:
         if stages.changing_shuffles(*stages.inputs(stage)) and not stages.is_endless(stage):
             stage.reduce(0, tf.autograph.experimental.do_not_convert(lambda count, _: count + 1))
 
