@@ -142,9 +142,15 @@ class Setup(contextlib.ExitStack):
             past.first_rows = drawn_rows.digests(rows)
         elif repeated := drawn_rows.repeated(past.first_rows, rows):
             own, _ = self._split(split, seeds.derived(self.seed, zlib.crc32(split.encode())), training, limit)
+            redrawn = own.describe().first_rows() if own else rows
             # What is alike under any seed, such as a column of times, was not drawn.
-            if own is not None and repeated - drawn_rows.repeated(past.first_rows, own.describe().first_rows()):
-                return own
+            if drawn := repeated - drawn_rows.repeated(past.first_rows, redrawn):
+                if not drawn_rows.may_be_picked(past.first_rows, rows, redrawn, drawn):
+                    return own
+                warn(
+                    f"A part of data({split!r}) holds the same random draws as data('train'), as each call starts from "
+                    "the run's seed. Draw that part from a np.random.default_rng with a seed for each split."
+                )
         return stream
 
     def _split(self, split: str, seed: int, training: bool, limit: int | None) -> tuple[Stream | None, bool]:

@@ -26,6 +26,18 @@ def repeated(training: Digests, first_rows: list[np.ndarray]) -> set[int]:
     return found
 
 
+def may_be_picked(training: Digests, first_rows: list[np.ndarray], redrawn: list[np.ndarray], drawn: set[int]) -> bool:
+    """Whether the `drawn` arrays may be mere noise beside examples that a permutation has picked for this split.
+
+    Such examples differ from training's, and change with the seed. So do noisy targets, but those are narrower.
+    """
+    width = max(np.size(first_rows[index][0]) for index in drawn)
+    return any(
+        np.size(rows[0]) >= width and ours != other and ours[: len(theirs)] != theirs[: len(ours)]
+        for rows, ours, other, theirs in zip(first_rows, digests(first_rows), digests(redrawn), training, strict=False)
+    )
+
+
 def _is_varied(rows: np.ndarray, checksums: list[int]) -> bool:
     """A few labels, ratings or masks can be equal by chance."""
     distinct = len(set(checksums))
