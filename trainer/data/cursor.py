@@ -18,7 +18,7 @@ class Cursor:
         """The place of the next batch to be read."""
         self.newest: Batch | None = None
         self._source = source
-        self._limit = limit
+        self.limit = limit
         self._may_be_empty = may_be_empty
         self._pass: Generator[Any, None, None] | None = None
         self._kept: list[Any] | None = None
@@ -33,7 +33,7 @@ class Cursor:
         source = self._source
         source.rng.activate()
         if self._pass is None:
-            self._pass = source.read(self.place) if self._limit is None else self._first_batches()
+            self._pass = source.read(self.place) if self.limit is None else self._first_batches()
         found = next(self._pass, None)
         source.rng.heartbeat()
         if found is None:
@@ -47,7 +47,7 @@ class Cursor:
             leaves, indices = self._leaves(found), None
             own_rows = rows = _rows(leaves)
         following = self.place.position + 1
-        more_follow = (source.endless or following < (source.length or 0)) and following != self._limit
+        more_follow = (source.endless or following < (source.length or 0)) and following != self.limit
         ends_pass = False if more_follow else None
         return Batch(self.place, leaves, ends_pass, rows, own_rows, source.get_state(), indices)
 
@@ -64,7 +64,7 @@ class Cursor:
 
     def go_near(self, place: Place, state: Any) -> Place | None:
         """As `Source.set_state`. Give its result to `jump`."""
-        if self._limit is None:
+        if self.limit is None:
             return self._source.set_state(place, state)
         if place.passes == 0:
             return None
@@ -87,7 +87,7 @@ class Cursor:
             return
         kept = []
         with contextlib.closing(self._source.read(START)) as batches:
-            for batch in itertools.islice(batches, self._limit):
+            for batch in itertools.islice(batches, self.limit):
                 if self._source.varies:
                     kept.append(batch)
                 yield batch

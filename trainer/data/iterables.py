@@ -3,6 +3,7 @@
 It gives batches, or with a batch size examples. It resumes by its own state, or by reading the present pass again.
 """
 
+import collections
 import contextlib
 import copy
 import dataclasses
@@ -56,7 +57,12 @@ class IterableSource(Source):
         self._loader = pytorch.LoaderEpochs(data) if pytorch.is_loader(data) else None
         self._torch = pytorch.TorchRng()
         self._uses_state = training and not hugging_face.has_shuffle_buffer(data)
-        self._passes_begun = 0
+        self._is_made_anew = isinstance(data, Iterator)  # For each pass, unless `reopen` gives the same one again.
+        is_known = self._loader or grain.is_dataset(data) or hugging_face.is_stream(data)
+        self._keeps_place = not is_known and own_state.of(data) is not None  # So `iter` may not begin a pass.
+        if not (is_known or self._keeps_place or hasattr(data, "set_epoch")) and (training or not self._is_made_anew):
+            self.skip_pass = self._skip_pass
+        self._iterator: Iterator[Any] = iter(())
         self._state: dict[str, Any] | None = None  # After the newest batch.
         self._to_load: dict[str, Any] | None = None
         self._short_batch_at: Place | None = None
@@ -65,14 +71,16 @@ class IterableSource(Source):
     def begin_pass(self, number: int) -> None:
         if number and isinstance(self._data, Iterator) and self._reopen:
             with seeds.left_as_found():
-                self._data = self._reopen()
+                data = self._reopen()
+            self._data, self._is_made_anew = data, data is not self._data
 
     def read(self, start: Place) -> Generator[Any, None, None]:
         saved, self._to_load = self._to_load, None
         passes, position, examples = start
         with self._torch.swapped_in():
-            self._catch_up(passes)
             iterator, stateful = self._begin_a_batch_early(passes, saved) or self._begin(passes, saved)
+            if self._keeps_place:
+                self._iterator = iterator
             previous, undrawn = saved, self._torch.all_positions()
             if not saved and stateful and inspect.isgenerator(iterator):
                 with contextlib.suppress(Exception):  # It may have no state until it has begun.
@@ -104,15 +112,19 @@ class IterableSource(Source):
             start = Place(*state["place"])
             if state["batch_size"] != self.batch_size:
                 start = start._replace(position=math.ceil(start.examples / (self.batch_size or 1)))
-            # At the end of a pass, an iterable may carry something over to the next. An iterator is made anew.
-            if start.passes == place.passes or not isinstance(self._data, Iterator):
+            # At the end of a pass, an iterable may carry something over to the next.
+            if start.passes == place.passes or not self._is_made_anew:
                 self._to_load = state
                 return start
         self._short_batch_at = place
+        if self._keeps_place and not self._is_made_anew and place.passes:
+            if self.training:  # Its order may depend on all the passes so far.
+                return None
+            collections.deque(self._iterator, maxlen=0)  # Else the next pass would lack the batch that has been read.
         return super().set_state(place, None)
 
     def should_check_last_batch(self, before: Place, place: Place) -> bool:
-        return self._state is None and before.passes == place.passes
+        return self._state is None and (before.passes == place.passes or self.skip_pass is not None)
 
     def describe(self) -> Description:
         return Description(first_rows=lambda: self._first_rows)
@@ -135,7 +147,6 @@ class IterableSource(Source):
 
     def _begin(self, passes: int, saved: dict[str, Any] | None) -> _Begun:
         data, epoch = self._data, passes if self.training else 0
-        self._passes_begun = passes + 1
         self._reseed(passes)
         if hugging_face.is_stream(data):
             data = copy.copy(data)  # A state that it has loaded would stick.
@@ -161,13 +172,10 @@ class IterableSource(Source):
             )
         return iterator, stateful
 
-    def _catch_up(self, passes: int) -> None:
-        """After a resume. An iterable that shuffles with an RNG of its own must begin each pass that was skipped."""
-        data = self._data
-        knows_epochs = self._loader or grain.is_dataset(data) or hasattr(data, "set_epoch") or own_state.of(data)
-        if not knows_epochs and not isinstance(data, Iterator):
-            for skipped in range(self._passes_begun, passes):
-                next(self._begin(skipped, None)[0], None)
+    def _skip_pass(self, number: int) -> None:
+        """It may shuffle in place, or with an RNG of its own."""
+        with self._torch.swapped_in():
+            next(self._begin(number, None)[0], None)
 
     def _next_batch(self, iterator: Iterator[Any], place: Place) -> tuple[Any, bool]:
         """Also says whether the iterator has ended."""

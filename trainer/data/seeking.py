@@ -1,5 +1,6 @@
 """Brings a prefetcher to the place of a checkpoint: as near as the source can go by itself, and then by reading."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -66,24 +67,35 @@ class Seeker:
         elif last.get("mark") is not None and self.source.should_check_last_batch(place_in(last), place):
             marked, mark = place_in(last), last["mark"]
         try:
-            self.begin_pass(marked.passes)
+            self._skip_to_pass(marked.passes)
             self.reader.run(lambda: self._jump(marked, saved))
             self.reader.run(lambda: self._read_to(marked))
         except (ValueError, KeyError, TypeError, AssertionError) as error:
             if self.is_strict and saved:
                 raise OtherData(f"{self.source.name} cannot take the saved state.") from error
             raise
-        ready = self.reader.ready
-        is_reread = ready and self._key(ready[0].place) <= self._key(marked)  # A saved state may lead past it.
-        if mark is not None and is_reread and self.mark(ready[0]) not in (None, mark):
+        batch = None if mark is None else self.reader.first(marked.passes)
+        # A saved state may lead past it.
+        if batch and self._key(batch.place) <= self._key(marked) and self.mark(batch) not in (None, mark):
             self._differs(
                 f"{self.source.name} has resumed at the right place, but the batch there is not the one that the "
                 "stopped run had. The data has changed, or it has randomness that does not follow from the seed and "
                 "the epoch."
             )
-        self.begin_pass(place.passes)
         self.reader.run(lambda: self._read_to(place))
+        self.begin_pass(place.passes)
         return self._arrive(place, may_end_before)
+
+    def _skip_to_pass(self, passes: int) -> None:
+        if self.source.skip_pass and self.reader.cursor.limit is None:
+            for skipped in self._bar(range(1, passes), unit=" passes"):
+                self.begin_pass(skipped)
+                self.reader.run(functools.partial(self.source.skip_pass, skipped))
+        self.begin_pass(passes)
+
+    def _bar(self, items: range | None = None, *, unit: str) -> tqdm:
+        title = f"Finding the place in {self.source.name}"
+        return tqdm(items, title, unit=unit, delay=2, leave=False, disable=not self.shows_progress or None)
 
     def _arrive(self, place: Place, may_end_before: bool) -> Place:
         name = self.source.name
@@ -122,11 +134,10 @@ class Seeker:
     def _read_to(self, place: Place) -> None:
         """Afterwards the next batch starts at `place`, unless that pass has ended before."""
         reader = self.reader
-        title = f"Finding the place in {self.source.name}"
-        with tqdm(desc=title, unit=" examples", delay=2, leave=False, disable=not self.shows_progress or None) as bar:
+        with self._bar(unit=" examples") as bar:
             while not reader.is_closed:
                 if not reader.ready:
-                    if reader.cursor.place.passes > place.passes:
+                    if self._key(reader.cursor.place) >= self._key(place):
                         return
                     reader.read()
                     continue

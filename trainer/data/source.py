@@ -105,6 +105,9 @@ class Source(abc.ABC):
     that leads back to the first of those. It returns None at a bad moment; the snapshot before is then kept.
     """
 
+    skip_pass: Callable[[int], None] | None = None
+    """For data that a pass changes as it begins. A resume calls it, after `begin_pass`, for each pass that is done."""
+
     def __init__(self, name: str, seed: int, training: bool) -> None:
         self.name = name
         self.training = training
