@@ -66,6 +66,21 @@ def test_inputs_that_are_drawn_with_noisy_targets_are_drawn_again():
     assert firsts["train"] != firsts["val"]
 
 
+def test_a_list_of_pairs_of_arrays_beside_its_labels_is_one_array(opened):
+    pairs = [(np.full(3, index), np.full(3, -index)) for index in range(4)]
+    found, _ = opened(lambda: (pairs, np.arange(4)), "val").peek()
+    assert found.numpy().tolist() == [[[0] * 3, [0] * 3], [[1] * 3, [-1] * 3]]
+
+
+def test_a_generator_goes_on_after_an_epoch_with_half_the_batch_on_two_replicas():
+    rng = np.random.default_rng(0)
+    expected = [step.mean() for _ in range(4) for step in np.split(rng.permutation(7), [4])]
+    for epochs, size in ((2, 4), (3, 4), (4, 2)):
+        options = {"batch_size": size, "accumulate": 4 // size, "devices": 2, "validate_every": 1}
+        history = fit(Ids(with_an_rng_outside()), max_epochs=epochs, run_dir="run", **options).history
+    assert history["id"] == approx(expected)
+
+
 def with_an_rng_outside():
     rng = np.random.default_rng(0)
     return lambda: iter(rng.permutation(7))

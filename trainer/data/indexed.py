@@ -24,7 +24,7 @@ def columns(data: Any, name: str, rules: Rules) -> Any:
     def sparse_or_items(value: Any, name: str) -> Any:
         if sparse.is_sparse(value):
             return sparse.column(value, name, rules)
-        return items.column(value, name, rules) if items.has_items(value, name) else None
+        return items.column(value, name, rules) if items.has_items(value, name, value is not data) else None
 
     result = convert(data, name, rules, sparse_or_items)
     lengths = {column.name: len(column) for column in tf.nest.flatten(result)}

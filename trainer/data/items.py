@@ -12,17 +12,17 @@ from trainer.data import collate
 from trainer.data.arrays import Rules, is_dense
 
 
-def has_items(value: Any, name: str) -> bool:
-    """Whether its examples must be fetched one by one."""
+def has_items(value: Any, name: str, is_part: bool = False) -> bool:
+    """Whether its examples must be fetched one by one. What `is_part` of a tuple or dict cannot hold batches."""
     if isinstance(value, list):
-        return _is_list_of_records(value, name)
+        return _is_list_of_records(value, name, is_part)
     if isinstance(value, str | bytes | Mapping | tuple | range) or hasattr(value, "__array__"):
         return False
     is_a_stream = any(kind.__name__ == "IterableDataset" for kind in type(value).__mro__)  # PyTorch's may have both.
     return hasattr(value, "__len__") and hasattr(value, "__getitem__") and not is_a_stream
 
 
-def _is_list_of_records(values: list[Any], name: str) -> bool:
+def _is_list_of_records(values: list[Any], name: str, is_part: bool) -> bool:
     """A list of numbers, or of tuples of numbers, is an array."""
     if not values or not all(isinstance(value, Mapping | tuple) for value in values[:8]):
         return False
@@ -31,7 +31,7 @@ def _is_list_of_records(values: list[Any], name: str) -> bool:
     has_rows = [is_dense(part) or isinstance(part, Mapping) for part in parts]
     if isinstance(first, Mapping) and not all(has_rows):  # A batch would have rows in every part.
         return True
-    if isinstance(first, tuple) and not any(has_rows):  # Text beside a number, such as its label, makes no matrix.
+    if isinstance(first, tuple) and (is_part or not any(has_rows)):  # Text beside its label makes no matrix.
         return len({isinstance(part, str | bytes) for part in parts}) > 1
     kind = "dicts" if isinstance(first, Mapping) else "pairs" if len(first) == 2 else "tuples"
     columns = (
