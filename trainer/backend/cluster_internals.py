@@ -7,6 +7,10 @@ import tensorflow as tf
 from tensorflow.python.distribute.collective_all_reduce_strategy import coordination_config_pb2
 from tensorflow.python.eager import context
 
+from trainer.backend import patching
+
+_until_the_runtime_starts = contextlib.ExitStack()
+
 
 def abort_all_workers(message: str) -> None:
     """Makes every worker's collectives fail with the message. No public call reaches a worker that waits in one."""
@@ -38,7 +42,7 @@ def limit_connecting(jobs: dict[str, list[str]], seconds: int) -> None:
 def call_before_runtime_starts(function: Callable[[], None] | None) -> None:
     """Calls it once, as the first tensor is about to be made: the last moment to join a cluster. None cancels that."""
     runtime = context.context()
-    vars(runtime).pop("ensure_initialized", None)
+    _until_the_runtime_starts.close()
     if function is None or runtime._initialized:
         return
 
@@ -49,4 +53,4 @@ def call_before_runtime_starts(function: Callable[[], None] | None) -> None:
                 function()
         runtime.ensure_initialized()
 
-    runtime.ensure_initialized = ensure_initialized
+    _until_the_runtime_starts.enter_context(patching.replaced(runtime, "ensure_initialized", ensure_initialized))

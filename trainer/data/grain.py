@@ -1,7 +1,10 @@
 """What a Grain dataset says about itself. Its iterators have a state, so they need no more than `own_state`."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
+
+from trainer.backend import patching
 
 _ENDLESS = 2**44  # `repeat()` has the length 2**63 - 1, which a later `batch` divides.
 
@@ -35,14 +38,18 @@ class ByIndex(Iterator[Any]):
     """One pass over a `MapDataset`. Its own iterator would repeat the first epoch's order and random numbers."""
 
     def __init__(self, dataset: Any, epoch: int) -> None:
-        self._dataset = _with_fixed_splits(dataset) if epoch else dataset
+        self._splits = _splits_of_a_shuffle(dataset) if epoch else []
+        self._dataset = dataset.shuffle(seed=0) if self._splits else dataset  # A fixed split also has a fixed order.
         self._length = dataset.__len__()
         self._offset = 0 if is_endless(dataset) else epoch * self._length
         self._index = 0
 
     def __next__(self) -> Any:
         while self._index < self._length:
-            item = self._dataset[self._offset + self._index]
+            with contextlib.ExitStack() as stack:
+                for split in self._splits:  # Grain has only this private switch to keep a slice's first cut.
+                    stack.enter_context(patching.replaced(split, "_wrap_around", True))
+                item = self._dataset[self._offset + self._index]
             self._index += 1
             if item is not None:  # What a filter has dropped.
                 return item
@@ -55,15 +62,11 @@ class ByIndex(Iterator[Any]):
         self._index = index
 
 
-def _with_fixed_splits(dataset: Any) -> Any:
+def _splits_of_a_shuffle(dataset: Any) -> list[Any]:
     """In a later epoch, `shuffled[:n]` would cut another order, and so take rows of the split `shuffled[n:]`.
 
-    Grain has only a private switch to keep the first cut. That keeps its order too, so the whole is shuffled again.
     A slice with a step is a shard, and a `repeat` has the epochs that the user asked for.
     """
-    splits = [cut for cut in stages(dataset, "Slice") if stages(cut, "Shuffle") and getattr(cut, "_step", 1) == 1]
-    if not splits or stages(dataset, "Repeat"):
-        return dataset
-    for split in splits:
-        split._wrap_around = True
-    return dataset.shuffle(seed=0)
+    if stages(dataset, "Repeat"):
+        return []
+    return [cut for cut in stages(dataset, "Slice") if stages(cut, "Shuffle") and getattr(cut, "_step", 1) == 1]
