@@ -6,11 +6,14 @@ PYTEST := -m pytest -q -n 2 --dist worksteal
 QUICK := $(addprefix tests/,test_layers.py backend checkpoints/test_store.py checkpoints/test_format.py checks/test_errors.py \
 	cli/test_launcher.py data/test_iterators.py logs/test_events.py model/test_rates.py fitting/test_bad_steps.py \
 	fitting/test_endings.py fitting/test_setup.py stock_callbacks/test_callbacks.py traced/test_recipes.py)
-# What leans on TensorFlow's private names, and so may break with its version.
-INTERNALS := $(addprefix tests/,backend checkpoints/test_stored_runs.py data/test_data_internals.py data/test_iterators.py \
-	traced/test_corrections.py traced/test_on_a_tpu.py)
-CORE ?= $(INTERNALS) $(addprefix tests/,checkpoints/test_format.py data/test_augmentation.py data/test_mixes.py \
-	data/test_places.py model stand_ins traced test_from_keras.py)
+# What leans on private names of TensorFlow or Keras, and so may break with their versions.
+INTERNALS := $(addprefix tests/,backend data/test_data_internals.py data/test_iterators.py traced/test_corrections.py \
+	traced/test_on_a_tpu.py)
+OLDER_2.20 := $(INTERNALS)
+OLDER_2.19 := $(INTERNALS) $(addprefix tests/,checkpoints/test_stored_runs.py data/test_augmentation.py \
+	data/test_mixes.py data/test_places.py model/test_sharding.py traced/shortcuts traced/test_rows.py \
+	traced/test_traffic.py test_from_keras.py)
+CORE := $(addprefix tests/,checkpoints/test_format.py model stand_ins traced)
 KERAS_2.19 := keras==3.15.*
 KERAS_2.20 := keras>=3.15,<4
 export TF_CPP_MIN_LOG_LEVEL ?= 2
@@ -34,12 +37,13 @@ test: .venv/.dev
 test-quick: .venv/.dev
 	$(BIN)/python $(PYTEST) $(QUICK)
 
-test-long: .venv/.dev
+test-long: .venv/.dev .venv-2.19/.installed
 	$(BIN)/python $(PYTEST) -m long
+	.venv-2.19/bin/python $(PYTEST) $(CORE)
 
 test-2.19 test-2.20: test-%: .venv-%/.installed
 	.venv-$*/bin/tensorboard --version
-	.venv-$*/bin/python $(PYTEST) -k "not eager and not any_split" $(CORE)
+	.venv-$*/bin/python $(PYTEST) -k "not eager" $(OLDER_$*)
 
 test-hub: .venv-hub/.installed
 	.venv-hub/bin/python -m pytest -q -rs tests/hub/test_hub.py
@@ -83,10 +87,13 @@ $(BIN)/python:
 	touch $@
 
 # As the README has TPU users install it, with tensorflow-cpu in place of tensorflow-tpu.
-.venv-2.19/.installed .venv-2.20/.installed: .venv-%/.installed: pyproject.toml
+.venv-2.19/.needs .venv-2.20/.needs: .venv-%/.needs: pyproject.toml
 	$(PYTHON) -m venv $(@D)
 	$(@D)/bin/python $(INSTALL) "tensorflow-cpu==$*.*" "$(KERAS_$*)" attrs tqdm tensorboard "setuptools<81" \
 		"jsonargparse[signatures]<5" pytest pytest-xdist
+	touch $@
+
+.venv-2.19/.installed .venv-2.20/.installed: .venv-%/.installed: .venv-%/.needs
 	$(@D)/bin/python $(INSTALL) --no-deps -e .
 	touch $@
 

@@ -1,16 +1,16 @@
 """Modules whose right answers are known by hand, and ways to read what a run left."""
 
 import collections
-import os
-import subprocess
-import sys
+import shutil
 from pathlib import Path
 from unittest import mock
 
 import keras
 import numpy as np
+import pytest
 import tensorflow as tf
 
+from callbacks import Lambda
 from trainer import Callback, Module, Trainer, Weighted
 from trainer.fitting.saver import Saver
 
@@ -166,6 +166,29 @@ def crash(module, after, callbacks=(), **options):
     raise AssertionError("The run ended before it could crash.")
 
 
+def fit_and_crash_a_copy(module, after, callbacks=(), **options):
+    """Trains in unbroken/, and leaves in run/ what SIGKILL after that step would. It spares `crash` a whole trace."""
+    savers, make_saver = [], Saver.__init__
+
+    def noting(saver, *arguments):
+        make_saver(saver, *arguments)
+        savers.append(saver)
+
+    def copy(run):
+        if run.step == after:
+            savers[0].finish()
+            run.writer.flush()
+            shutil.copytree("unbroken", "run")
+
+    with mock.patch.object(Saver, "__init__", noting):
+        return fit(module, run_dir="unbroken", callbacks=[*callbacks, Lambda(on_step=copy, every=after)], **options)
+
+
+def seeds_up_to(quick, count):
+    """Parameters of a property test. Only `make test-long` goes past the first few."""
+    return [*range(quick), *(pytest.param(seed, marks=pytest.mark.long) for seed in range(quick, count))]
+
+
 def events(folder):
     for path in sorted(Path(folder).glob("events.*")):
         for record in tf.data.TFRecordDataset(str(path)):
@@ -184,20 +207,3 @@ def curves(folder):
 
 def files(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
-
-
-def start(*arguments, environment=(), **options):
-    """Starts Python where it can import the package and these helpers."""
-    path = os.pathsep.join([str(ROOT), str(ROOT / "tests")])
-    return subprocess.Popen(
-        [sys.executable, *map(str, arguments)],
-        env={**os.environ, "PYTHONPATH": path, **dict(environment)},
-        **{"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True, **options},
-    )
-
-
-def finish(process, timeout=180):
-    try:
-        return process.communicate(timeout=timeout)[0]
-    finally:
-        process.kill()

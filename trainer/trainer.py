@@ -96,7 +96,7 @@ class Trainer(Settings):
 
     @tracebacks.shortened
     def restore(self, module: Module, checkpoint: str | int | None = None) -> None:
-        """Loads the newest checkpoint of `run_dir`, the "best", or that of a step.
+        """Loads the final model of the run in `run_dir`, its "best" checkpoint, or that of a step.
 
         Example: `Trainer(run_dir="runs/first").restore(module)`
         """

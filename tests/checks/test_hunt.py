@@ -3,7 +3,7 @@
 Where rounding or the Trainer's own random numbers keep that from being exact, a resumed run must also equal an unbroken
 one bit for bit.
 
-For a long hunt: DRAWS=2000 FIRST_DRAW=16 pytest tests/checks/test_hunt.py
+For a long hunt: DRAWS=2000 FIRST_DRAW=60 pytest tests/checks/test_hunt.py
 """
 
 import contextlib
@@ -18,13 +18,13 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Crash, CrashAfter, crash, fit, trainer, weights
+from helpers import Crash, CrashAfter, crash, fit, seeds_up_to, trainer, weights
 from keras import layers, optimizers
 
 from callbacks import EarlyStopping, ExportSavedModel, Lambda, ReduceOnPlateau
 from trainer import Module, TrainerWarning, Weighted
 
-FIRST, DRAWS = int(os.environ.get("FIRST_DRAW", 0)), int(os.environ.get("DRAWS", 16))
+FIRST, DRAWS = int(os.environ.get("FIRST_DRAW", 0)), int(os.environ.get("DRAWS", 0))
 EPOCHS, EMA_MOMENTUM, BIAS_FACTOR, MIN_RATE = 2, 0.6, 0.2, 0.006
 
 
@@ -359,7 +359,7 @@ def run_until_stopped(draw, seed, steps, noises):
             fit(Drawn(draw, seed), callbacks=[*callbacks_of(draw, noises), CrashAfter(after)], **options)
 
 
-@pytest.mark.parametrize("seed", range(FIRST, FIRST + DRAWS))
+@pytest.mark.parametrize("seed", range(FIRST, FIRST + DRAWS) or seeds_up_to(10, 60))
 def test_a_drawn_run_is_that_of_a_plain_loop(seed):
     draw, noises = drawn(seed), {}
     print(draw)

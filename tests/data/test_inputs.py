@@ -1,6 +1,7 @@
 """Data as users hold it gives the result of clean data, or is refused by name."""
 
 import collections
+import functools
 import time
 
 import keras
@@ -71,12 +72,16 @@ FORMS = {
 }
 
 
+@functools.cache
+def on_clean_data():
+    return (clean := Net((X, Y))), fit(clean, batch_size=2, shuffle=False, max_epochs=2)
+
+
 @pytest.mark.parametrize("form", FORMS)
 def test_same_result_as_clean_data(form):
     batched = isinstance(FORMS[form](), Dataset | keras.utils.PyDataset)
     history = fit(module := Net(FORMS[form]), batch_size=None if batched else 2, shuffle=False, max_epochs=2)
-    expected = fit(clean := Net((X, Y)), batch_size=2, shuffle=False, max_epochs=2)
-    assert_same_run(module, history, clean, expected, 1e-6)
+    assert_same_run(module, history, *on_clean_data(), 1e-6)
 
 
 @pytest.mark.parametrize("devices", [1, 2])

@@ -150,6 +150,7 @@ def test_sighup_saves_and_closes_before_it_takes_effect():
 
 def test_a_stalled_input_does_not_make_the_run_deaf(monkeypatch):
     monkeypatch.setattr("trainer.fitting.signals._PATIENCE", 0.1)
+    monkeypatch.setattr("trainer.backend.seeds._STUCK_SECONDS", 1.0)
     released = threading.Event()
 
     def numbers():

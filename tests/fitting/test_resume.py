@@ -21,6 +21,7 @@ from helpers import (
     events,
     files,
     fit,
+    fit_and_crash_a_copy,
     regression,
     sgd,
     trainer,
@@ -46,8 +47,8 @@ Dataset = tf.data.Dataset
 def test_every_kind_of_state_is_resumed(options):
     options = {"max_epochs": 3, "batch_size": 4, "schedule": schedules.Cosine(0.1), "log_every": 4, **options}
     plateau = [ReduceOnPlateau("loss", 1, 0.5, min_delta=99)]
-    expected = fit(unbroken := Everything(), run_dir="unbroken", callbacks=plateau, **options)
-    crash(Everything(), 8, run_dir="run", checkpoint_every=7, callbacks=plateau, **options)
+    expected = fit_and_crash_a_copy(unbroken := Everything(), 8, plateau, checkpoint_every=7, **options)
+    assert min(os.listdir("run/checkpoints")) == "step-000000007"
     history = fit(resumed := Everything(), run_dir="run", callbacks=plateau, **options)
     assert_same_run(resumed, history, unbroken, expected)
     for tag in ("loss", "rmse", "learning_rate", "gradient_norm"):

@@ -29,13 +29,13 @@ def test_predict_keeps_order_and_structure(devices, mode):
         assert type(result["pair"]) is tuple and type(result["twice"]) is np.ndarray
 
 
-@pytest.mark.parametrize("devices", [1, 2, 4])
-def test_evaluate_from_a_checkpoint_counts_each_example_once(devices):
+def test_evaluate_from_a_checkpoint_counts_each_example_once():
     fit(trained := Everything(), run_dir="run", devices=3)
     x, y = regression(9, seed=1)
     errors = trained.model(x).numpy() - y
     expected = {"loss": np.mean(errors**2), "error": np.mean(abs(errors)), "rmse": np.mean(errors**2) ** 0.5}
-    assert trainer(run_dir="run", devices=devices, batch_size=4).evaluate(Everything()) == approx(expected, rel=1e-5)
+    for devices in (1, 2, 4):
+        assert trainer(run_dir="run", devices=devices, batch_size=4).evaluate(Everything()) == approx(expected, 1e-5)
 
 
 def test_a_trainer_with_no_run_dir_restores_from_its_last_run():

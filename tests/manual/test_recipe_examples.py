@@ -1,4 +1,4 @@
-"""Each recipe passes `verify`, and in `make test-long` it learns."""
+"""Each recipe takes a few steps. In `make test-long` it passes `verify`, and learns."""
 
 import importlib
 
@@ -25,6 +25,15 @@ def result(name):
     return recipe(name).main(["--accelerator", "cpu", "--run-dir", "run"])
 
 
+@pytest.mark.parametrize("name", MODULES)
+def test_a_few_steps(name):
+    trainer = recipe(name).make_trainer(accelerator="cpu", compile="graph")
+    trainer.max_steps = 6
+    history = trainer.fit(getattr(recipe(name), MODULES[name])())
+    assert history.steps[-1] == 6 and np.isfinite(list(history.history.values())).all()
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("name", MODULES)
 def test_it_passes_verify(name):
     report = recipe(name).make_trainer(accelerator="cpu", compile="graph").verify(getattr(recipe(name), MODULES[name]))

@@ -1,7 +1,8 @@
-"""Runs each case on a pod of two hosts with two TPU cores each, and writes CASE.json, or CASE.error."""
+"""Runs the named cases on a pod of two hosts with two TPU cores each, and writes CASE.json, or CASE.error."""
 
 import json
 import os
+import sys
 import traceback
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from stand_ins import cases, pod, tpu
 
 hosts = pod.connect(2)
 strategy = tpu.StandIn(pytest.MonkeyPatch()).strategy(2, hosts)
-for case in [*cases.FEATURES, *cases.EXAMPLES]:
+for case in getattr(cases, sys.argv[1]):
     try:
         found = case({"strategy": strategy, "accelerator": "auto", "run_dir": case.__name__})
         Path(f"{case.__name__}.json").write_text(json.dumps(found))

@@ -25,7 +25,8 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import OneWeight, curves, finish, start, trainer, weights
+from forks import Process
+from helpers import OneWeight, curves, trainer, weights
 
 import callbacks
 from trainer import Callback, Module, TrainerWarning
@@ -48,10 +49,9 @@ FORK = multiprocessing.get_context("fork")
 
 @pytest.mark.slow
 def test_each_kind_of_ending_at_a_random_moment():
-    process = start(__file__, len(KINDS) * 2)
-    output = finish(process, timeout=900)
-    assert process.returncode == 0, output
-    assert min(json.loads(output.splitlines()[-1]).values()) > 0
+    process = Process(__file__, len(KINDS) * 2)
+    assert process.wait(900) == 0, process.output
+    assert min(json.loads(process.output.splitlines()[-1]).values()) > 0
 
 
 class Planned(Exception):

@@ -4,16 +4,17 @@ import json
 from pathlib import Path
 
 import pytest
-from helpers import ROOT, finish, start
+from forks import TESTS, Process
 from stand_ins import cases
 
 pytestmark = pytest.mark.slow
 
 
-def test_every_case_ends_on_a_pod_as_on_one_cpu():
-    output = finish(pod := start(ROOT / "tests/processes/pod_job.py"), timeout=600)
-    assert pod.returncode == 0, output
+@pytest.mark.parametrize("kind", ["FEATURES", pytest.param("EXAMPLES", marks=pytest.mark.long)])
+def test_every_case_ends_on_a_pod_as_on_one_cpu(kind):
+    pod = Process(TESTS / "processes/pod_job.py", kind)
+    assert pod.wait(600) == 0, pod.output
     assert {path.stem: path.read_text() for path in Path().glob("*.error")} == {}
-    for case in [*cases.FEATURES, *cases.EXAMPLES]:
+    for case in getattr(cases, kind):
         cases.assert_as_on_one_cpu(case, json.loads(Path(f"{case.__name__}.json").read_text()))
     assert "hosts cannot call" in Path("generator.txt").read_text()

@@ -4,6 +4,8 @@ import json
 import os
 import re
 import shutil
+import subprocess
+import sys
 import time
 import urllib.parse
 import urllib.request
@@ -12,7 +14,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import ROOT, Mean, Rate, crash, fit, start
+from helpers import ROOT, Mean, Rate, crash, fit
 from playwright.sync_api import expect, sync_playwright
 
 from callbacks import LayerStats
@@ -28,8 +30,9 @@ def serve():
     servers = []
 
     def serve(*options):
-        arguments = ["--logdir", "runs", "--host", "127.0.0.1", "--port", 0, "--reload_interval", 1, *options]
-        servers.append(start("-m", "tensorboard.main", *arguments))
+        arguments = ["--logdir", "runs", "--host", "127.0.0.1", "--port", "0", "--reload_interval", "1", *options]
+        command = [sys.executable, "-m", "tensorboard.main", *arguments]
+        servers.append(subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True))
         return next(match[0] for line in servers[-1].stdout if (match := re.search(r"http://127\.0\.0\.1:\d+", line)))
 
     yield serve

@@ -4,7 +4,21 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import MODES, Everything, Mean, Net, Rate, assert_same_run, curves, fit, regression, sgd, trainer, weights
+from helpers import (
+    MODES,
+    Everything,
+    Mean,
+    Net,
+    Rate,
+    assert_same_run,
+    curves,
+    fit,
+    regression,
+    seeds_up_to,
+    sgd,
+    trainer,
+    weights,
+)
 from pytest import approx
 
 from trainer import Module, TrainerWarning, Weighted
@@ -103,7 +117,7 @@ class Tagger(Module):
         return tf.data.Dataset.from_tensor_slices(self.arrays).batch(self.batches) if self.batches else self.arrays
 
 
-@pytest.mark.parametrize("seed", range(10))
+@pytest.mark.parametrize("seed", seeds_up_to(4, 20))
 def test_any_split_gives_the_one_device_run(seed):
     random = np.random.default_rng(seed)
     devices, accumulate, size = 1 + seed % 4, int(random.integers(1, 4)), int(random.integers(1, 7))
