@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
 import keras
 import tensorflow as tf
 
@@ -17,7 +18,7 @@ from trainer.backend.internals import all_layers
 from trainer.backend.subclassing import is_stock
 from trainer.callback import Callback
 from trainer.fitting.own_step import NEED_THE_TRAINERS_STEP
-from trainer.from_keras import fit_data
+from trainer.from_keras import fit_data, own_fit
 from trainer.from_keras.compiled_model import check_compiled, overrides
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
@@ -39,6 +40,7 @@ class KerasHistory(keras.callbacks.History):
 
 
 @tracebacks.shortened
+@own_fit.honoured(attrs.fields_dict(Trainer))
 def fit_keras(
     model: keras.Model,
     x: Any = None,
@@ -66,6 +68,11 @@ def fit_keras(
     if not compile_internals.is_model(model):
         raise TypeError(f"fit_keras takes a compiled keras.Model first; got {model!r}.")
     check_compiled(model)
+    if overrides(model, "make_train_function"):
+        raise ValueError(
+            f"fit_keras compiles its own loop, and would never call {type(model).__name__}.make_train_function. "
+            "Move what that does into train_step or a callback, or use model.fit."
+        )
     if "max_epochs" in options:
         raise TypeError("fit_keras takes epochs, as Model.fit does, and not max_epochs.")
     epochs = arguments.to_count(epochs, "epochs", least=0)
@@ -127,6 +134,8 @@ def _has_own_evaluate(model: keras.Model) -> bool:
     """That of keras-hub only preprocesses, as our data does too. Keras cannot evaluate on several workers."""
     if isinstance(compile_internals.strategy_of(model), tf.distribute.MultiWorkerMirroredStrategy):
         return False
+    if overrides(model, "make_test_function"):
+        return True
     return overrides(model, "evaluate") and not getattr(model.evaluate, "__module__", "").startswith("keras_hub.")
 
 

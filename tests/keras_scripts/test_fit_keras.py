@@ -112,6 +112,48 @@ def test_a_later_stage_is_a_run_of_its_own_in_the_same_directory():
     assert our_fit(model, X, Y, epochs=3, initial_epoch=3).history == {}
 
 
+class Staged(keras.Sequential):
+    def fit(self, rows, seed, **options):
+        super().fit(rows[:, :3] * seed, rows[:, 3:], 7, **options)
+        return super().fit(rows[:, :3], rows[:, 3:], 7, epochs=2, **options)
+
+
+def test_a_models_own_fit_runs_with_its_own_arguments_and_each_stage_is_a_run():
+    def script(fit):
+        model = Staged(regressor().layers)
+        model.compile("sgd", "mse")
+        return model, fit(model, np.hstack([X, Y]), seed=2)
+
+    both(script, run_dir="run")
+    assert History.load("run").steps == [2] and History.load("run/call-2").steps == [2, 4]
+
+
+def test_a_fit_that_calls_fit_keras_itself_runs_once():
+    class Migrated(keras.Sequential):
+        def fit(self, x):
+            return our_fit(self, x + 1, 0 * x)
+
+    model = Migrated([layers.Dense(1, kernel_initializer="ones")])
+    model.compile("sgd", "mse")
+    assert model.fit(np.zeros((2, 1))).history == {"loss": [1]}
+
+
+def test_a_loop_that_the_trainer_cannot_take_over_is_reported():
+    class OwnLoop(keras.Sequential):
+        def fit(self, x):
+            return "done"
+
+    class OwnFunction(keras.Sequential):
+        def make_train_function(self, force=False):
+            pass
+
+    with pytest.warns(UserWarning, match="never called super"):
+        assert fit_keras(OwnLoop(), X, run_dir="run") == "done"
+    (model := OwnFunction()).compile("sgd", "mse")
+    with pytest.raises(ValueError, match="Move what that does into train_step"):
+        fit_keras(model, X, Y)
+
+
 def test_a_generator_that_ends_is_read_again():
     def batches():
         x = np.zeros((7, 3), "float32")
