@@ -8,6 +8,7 @@ from pathlib import Path
 import keras
 import numpy as np
 import pytest
+import tensorflow as tf
 from helpers import Crash, Net, Rate, curves, files, fit, regression, sgd, weights
 from keras import callbacks
 from keras_scripts.twins import X, Y, assert_alike, both, fresh, keras_fit, killed_and_resumed, our_fit, regressor
@@ -228,22 +229,49 @@ def test_what_a_run_cannot_follow_is_refused(change, message):
         our_fit(model, X, Y, epochs=2, callbacks=[late])
 
 
-@pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_begin"])
+@pytest.mark.parametrize("hook", ["on_train_begin", "on_epoch_begin", "on_train_batch_begin"])
 def test_all_that_a_hook_does_before_the_first_step_counts(hook):
     class Scaled(keras.Sequential):
         def call(self, x):
             return super().call(x) * self.factor
 
     def script(fit):
-        def prepare(*_):
-            model.factor, model.optimizer.momentum = 2.0, 0.9
-            give_a_schedule(model)
+        def prepare(*_, **__):
+            if not hasattr(model, "factor"):
+                model.factor, model.optimizer.momentum = 2.0, 0.9
+                give_a_schedule(model)
 
         model = Scaled([keras.Input((3,)), keras.layers.Dense(1)])
         model.compile(sgd(0.1, momentum=0.1), "mse")
         return model, fit(model, X, Y, 7, callbacks=[callbacks.LambdaCallback(**{hook: prepare})])
 
     both(script)
+
+
+def test_a_change_that_comes_after_the_trace_and_before_the_first_step_gets_a_warning():
+    model = regressor()
+    faster = callbacks.LambdaCallback(on_epoch_begin=lambda *_: setattr(model.optimizer, "momentum", 0.9))
+    with pytest.warns(UserWarning, match=r"momentum before the first step"):
+        our_fit(model, X, Y, callbacks=[callbacks.BackupAndRestore("backup"), faster])
+
+
+def test_tensorboard_gets_the_summaries_of_a_layer():
+    class Reporting(keras.Sequential):
+        def call(self, x):
+            tf.summary.scalar("mean", tf.reduce_mean(x), step=self.optimizer.iterations)
+            return super().call(x)
+
+    def script(fit):
+        model = Reporting(regressor().layers)
+        model.compile("sgd", "mse")
+        history = fit(model, X, Y, 7, epochs=2, callbacks=[callbacks.TensorBoard("board", update_freq=1)])
+        points = [points for tag, points in curves("board/train").items() if tag.endswith("mean")]
+        shutil.rmtree("board")
+        return model, history, points
+
+    ours, theirs = both(script, compile="auto")
+    assert np.shape(ours[2]) == (1, 4, 2)
+    np.testing.assert_allclose(ours[2], theirs[2], atol=1e-6)
 
 
 def test_the_first_epoch_begins_before_its_data_is_read():

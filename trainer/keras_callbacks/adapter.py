@@ -11,10 +11,13 @@ import keras
 import numpy as np
 
 from trainer.backend import callback_internals, compile_internals, seeds
+from trainer.backend.held_optimizers import held_parts
 from trainer.callback import LoopCallback, Run
+from trainer.checks.hooks import plain_attributes
 from trainer.keras_callbacks import early, stock
 from trainer.keras_callbacks.group import CallbackGroup
 from trainer.keras_callbacks.view import view_of
+from trainer.messages import warn
 from trainer.model.built import Built
 
 _NEVER = sys.maxsize
@@ -55,7 +58,7 @@ class KerasCallbacks(LoopCallback):
         self._begun_epoch: early.BegunEpoch | None = None
 
     def begin_before_tracing(self, model: keras.Model, begins_epoch: bool, seed: int | None) -> None:
-        """Calls `on_train_begin`, and with `begins_epoch` the first `on_epoch_begin`, as early as `fit` does."""
+        """Calls `on_train_begin`, and with `begins_epoch` begins the first epoch and batch, as `fit` would."""
         self._wrap(model)
         if model.built or compile_internals.strategy_of(model) is None:  # Under a strategy, `fit` builds it first.
             callbacks = early.begin_training(self._wrappers, model, self._given_params)
@@ -94,6 +97,7 @@ class KerasCallbacks(LoopCallback):
         if not model.compiled:
             stock.choose_modes(self.callbacks, self._built.metrics)
         self._group.epoch = max(run.epoch - 1, 0) if self._position.epoch is None else self._position.epoch
+        self._traced_constants = self._constants()
         self._group.begin(run, self.params)
         self._last_logs = {name: column[-1] for name, column in self.history.history.items() if column and run.step}
         self._follow_backup(run)
@@ -117,23 +121,38 @@ class KerasCallbacks(LoopCallback):
         return position.epoch is None or begins_batch
 
     def before_steps(self, run: Run) -> None:
-        position = self._position
+        position, begun = self._position, self._begun_epoch if run.step == 0 else None
+        called = begun.callbacks if begun else []
         if position.epoch is None:
             position.epoch, position.epoch_start, self._group.epoch = run.epoch, run.step, run.epoch
-            self._begin_epoch(run, position.first_epoch + run.epoch)
+            if begun:
+                with self._group.calling_any(run):
+                    begun.rates.restore()
+            self._group.call(run, "on_epoch_begin", position.first_epoch + run.epoch, {}, but_not=called)
         # Keras reads `stop_training` only after a batch, so one more step is due.
         if self._group.batch_listeners["train"] or self._view.model.stop_training:
             self._set_batch(run.step - position.epoch_start)
-            self._group.call_for_batch(run, "train", "begin", run.step - position.epoch_start, {})
+            self._group.call_for_batch(run, "train", "begin", run.step - position.epoch_start, {}, but_not=called)
         self._view.check_unchanged()
+        if run.step == 0 and self._learner.mode != "eager":
+            self._warn_of_missed_changes()
 
-    def _begin_epoch(self, run: Run, number: int) -> None:
-        called = []
-        if self._begun_epoch is not None and run.step == 0:
-            called = self._begun_epoch.callbacks
-            with self._group.calling_any(run):
-                self._begun_epoch.rates.restore()
-        self._group.call(run, "on_epoch_begin", number, {}, but_not=called)
+    def _constants(self) -> dict[str, str]:
+        owners = [*self._built.layers, *held_parts(self._view.model)]
+        return {
+            f"{each.name}.{name}": repr(value)
+            for each in owners
+            for name, value in (plain_attributes(type(each)) | plain_attributes(each)).items()
+        }
+
+    def _warn_of_missed_changes(self) -> None:
+        """`fit` traces after the hooks that precede the first step, and not all of them can come so early here."""
+        now = self._constants()
+        if changed := [name for name, value in self._traced_constants.items() if now.get(name) != value]:
+            warn(
+                f"A Keras callback set {changed[0]} before the first step, but the step was already traced and does "
+                "not see it. Set it before training, or make it a variable."
+            )
 
     def on_step(self, run: Run) -> None:
         """Also at an epoch's end, where the last group of `steps_per_execution` batches may be short."""

@@ -21,17 +21,17 @@ class BegunEpoch(NamedTuple):
     """What the run needs of an early `on_epoch_begin` when it gets to its first step."""
 
     callbacks: list[keras.callbacks.Callback]
-    """These must not get the hook again."""
+    """These must not get it again, nor the first `on_train_batch_begin`."""
     rates: Backup
-    """The learning rates as the hook left them. The run assigns them, and so saves them like any other hook's."""
+    """The learning rates as the hooks left them. The run assigns them, and so saves them like any other hook's."""
 
 
 def begin_training(
     wrappers: Sequence[stock.Wrapper], model: keras.Model, params: dict[str, Any]
 ) -> list[keras.callbacks.Callback]:
     """Calls `on_train_begin` on the callbacks that need no run, and returns them."""
-    ahead = itertools.takewhile(lambda each: not _restores(each), wrappers)  # The rest must see the restored model.
-    early = [each for each in ahead if not each.needs_a_run]
+    ahead = list(itertools.takewhile(lambda each: not _restores(each), wrappers))  # The rest see the restored model.
+    early = [each for each in wrappers if (each in ahead and not each.needs_a_run) or each.affects_the_trace(model)]
     for each in early:
         each.connect(model, params)
     for each in early:
@@ -42,14 +42,18 @@ def begin_training(
 def begin_epoch(
     callbacks: list[keras.callbacks.Callback], model: keras.Model, epoch: int, seed: int | None
 ) -> BegunEpoch | None:
-    """Does nothing if every `on_epoch_begin` is Keras's own, as none of those affects a trace or the data."""
-    if all(is_stock(callback.on_epoch_begin) for callback in callbacks):
+    """Also begins its first batch. Keras's own `on_epoch_begin` hooks alone can wait, as none affects a trace."""
+    begins_batch = any(map(stock.begins_batches, callbacks))
+    if not begins_batch and all(is_stock(callback.on_epoch_begin) for callback in callbacks):
         return None
     rates = optimizer_internals.rate_variables(held_parts(model))
     with Backup(rates), contextlib.nullcontext() if seed is None else seeds.borrowed(seed):
         logs: dict[str, Any] = {}
         for callback in callbacks:
             callback.on_epoch_begin(epoch, logs)
+        logs = {}
+        for callback in callbacks:
+            callback.on_train_batch_begin(0, logs=logs)
         return BegunEpoch(callbacks, Backup(rates))
 
 

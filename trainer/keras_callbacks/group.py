@@ -96,15 +96,17 @@ class CallbackGroup:
         with self._calling(run), self._view.ignoring_late_thaws():
             yield
 
-    def call_for_batch(self, run: Run, phase: str, moment: str, batch: int, logs: dict[str, Any]) -> None:
+    def call_for_batch(
+        self, run: Run, phase: str, moment: str, batch: int, logs: dict[str, Any], but_not: Sequence[Any] = ()
+    ) -> None:
         with self._calling(run):
             for callback in self.batch_listeners[phase]:
-                self._states.pop(id(callback), None)
-                getattr(callback, f"on_{phase}_batch_{moment}")(batch, logs=logs)
+                if not any(callback is each for each in but_not):
+                    self._states.pop(id(callback), None)
+                    getattr(callback, f"on_{phase}_batch_{moment}")(batch, logs=logs)
 
     def has_batch_begin_hook(self) -> bool:
-        hooks, base = ("on_train_batch_begin", "on_batch_begin"), keras.callbacks.Callback
-        return any(overrides(callback, hook, base) for callback in self.batch_listeners["train"] for hook in hooks)
+        return any(map(stock.begins_batches, self.batch_listeners["train"]))
 
     def close(self) -> None:
         for each in self._wrappers.values():

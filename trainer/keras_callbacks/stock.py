@@ -9,7 +9,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import traits
-from trainer.backend import callback_internals, files
+from trainer.backend import callback_internals, compile_internals, files
 from trainer.backend.subclassing import overrides
 from trainer.callback import Run
 from trainer.keras_callbacks.attributes import Attributes
@@ -37,6 +37,10 @@ class Wrapper:
     def needs_a_run(self) -> bool:
         """Whether `on_train_begin` must wait for the run, which decides if it takes part or how it resumes."""
         return type(self) not in (Wrapper, _History)
+
+    def affects_the_trace(self, model: keras.Model) -> bool:
+        """Whether it must begin before the trace, even if it would else wait for the run."""
+        return False
 
     def takes_part(self, run: Run, learner: Any) -> bool:
         return not self.writes_files or (run.is_chief and not run.is_trial)
@@ -106,6 +110,11 @@ class _TensorBoard(Wrapper):
 
     def has_idle_batch_hooks(self) -> bool:
         return self.callback.update_freq == "epoch" and not callback_internals.profiles(self.callback)
+
+    def affects_the_trace(self, model: keras.Model) -> bool:
+        """A traced `tf.summary` keeps the default writer of that moment. Of several workers only the chief has one."""
+        has_workers = isinstance(compile_internals.strategy_of(model), tf.distribute.MultiWorkerMirroredStrategy)
+        return self.callback.update_freq != "epoch" and not model.run_eagerly and not has_workers
 
 
 class _CSVLogger(Wrapper):
@@ -189,6 +198,10 @@ _STOCK = (*_MONITORS, *(special.kind for special in _SPECIAL))
 
 def wrapped(callback: keras.callbacks.Callback) -> Wrapper:
     return next((special for special in _SPECIAL if isinstance(callback, special.kind)), Wrapper)(callback)
+
+
+def begins_batches(callback: keras.callbacks.Callback) -> bool:
+    return any(overrides(callback, hook, _Callback) for hook in ("on_train_batch_begin", "on_batch_begin"))
 
 
 def choose_modes(callbacks: list[Any], metrics: dict[str, Any]) -> None:
