@@ -17,8 +17,9 @@ from trainer.backend.held_optimizers import parts_of
 from trainer.backend.internals import all_layers
 from trainer.backend.subclassing import is_stock
 from trainer.callback import Callback
+from trainer.data.tf_data.mistakes import check_batches
 from trainer.fitting.own_step import NEED_THE_TRAINERS_STEP
-from trainer.from_keras import fit_data, own_fit
+from trainer.from_keras import batches, fit_data, own_fit
 from trainer.from_keras.compiled_model import check_compiled, overrides
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
@@ -87,6 +88,8 @@ def fit_keras(
     if validation is not None and _has_own_evaluate(model) and options.get("overfit_batches") is None:
         own_evaluate, validation = fit_data.evaluation(model, validation, validation_batch_size, validation_steps), None
     val = fit_data.Split.of(validation, validation_batch_size, validation_steps)
+    splits = {"train": fit_data.as_fit_begins(train.data), "val": val.data}
+    unbatched = {split: batches.whole(data) for split, data in splits.items() if _is_taken_unbatched(data, model)}
 
     given = keras_callbacks.flattened(callbacks or [])
     if not any(isinstance(callback, keras.callbacks.History) for callback in given):
@@ -116,12 +119,13 @@ def fit_keras(
         if trainer.start_from is None:  # Else the callbacks must first see the parent's weights.
             shows_true_rate = trainer.schedule is None and "optimizer" not in options
             of_keras.begin_before_tracing(model, begins_epoch=shows_true_rate, seed=trainer.seed)
+        needs_keras_step = bool(unbatched) or _needs_keras_step(model)
         module = KerasModule(
             model,
-            {"train": fit_data.as_fit_begins(train.data), "val": val.data},
+            splits | unbatched,
             class_weight,
             batch_sizes={"train": train.batch_size, "val": val.batch_size},
-            uses_train_step=_needs_keras_step(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
+            uses_train_step=needs_keras_step and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
             allows_nan=True,
         )
         of_run = trainer.fit(module)
@@ -137,6 +141,18 @@ def _has_own_evaluate(model: keras.Model) -> bool:
     if overrides(model, "make_test_function"):
         return True
     return overrides(model, "evaluate") and not getattr(model.evaluate, "__module__", "").startswith("keras_hub.")
+
+
+def _is_taken_unbatched(data: Any, model: keras.Model) -> bool:
+    """Whether its elements have no common rows, as a whole graph or a step's number. `fit` hands those to the model."""
+    if not isinstance(data, tf.data.Dataset) or hasattr(model, "preprocess_samples"):
+        return False
+    try:
+        with contextlib.suppress(TypeError):  # An input that is None.
+            check_batches(data, "")
+    except ValueError:
+        return bool(model.distribute_strategy.num_replicas_in_sync == 1)
+    return False
 
 
 def _needs_keras_step(model: keras.Model) -> bool:

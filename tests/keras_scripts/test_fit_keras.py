@@ -343,6 +343,35 @@ def test_a_model_that_was_made_in_a_scope_trains_there_and_keras_can_go_on():
     assert_alike(killed_and_resumed(script, 7, checkpoint_every=6), split, 0)
 
 
+def test_a_dataset_from_a_function_has_a_batch_for_each_replica():
+    strategy = devices.find("cpu", 2, None).strategy
+    rows = DATASET.unbatch().take(12)
+
+    def script(fit, scope, data):
+        with scope():
+            model = regressor()
+        return model, fit(model, data, epochs=2, steps_per_epoch=2)
+
+    data = strategy.distribute_datasets_from_function(lambda _: rows.batch(2).repeat())
+    split = functools.partial(script, scope=strategy.scope, data=data)
+    alone = functools.partial(script, scope=contextlib.nullcontext, data=rows.batch(4).repeat())
+    assert_alike(fresh(split, our_fit), fresh(alone, keras_fit), 1e-5)
+    uneven = strategy.distribute_datasets_from_function(lambda _: rows.batch(2).concatenate(rows.batch(3)))
+    with pytest.raises(ValueError, match="Give a plain dataset of global batches"):
+        our_fit(regressor(), uneven)
+
+
+def test_elements_with_no_common_rows_reach_the_model_as_they_are():
+    def script(fit):
+        model, data = regressor(), tf.data.Dataset.from_tensor_slices((X[:12].reshape(4, 3, 3), Y[:4, 0]))
+        model.compile("sgd", lambda y, prediction: (y - tf.reduce_mean(prediction)) ** 2)
+        return model, fit(model, data, epochs=2, validation_data=data.take(1))
+
+    both(script)
+    with pytest.raises(ValueError, match=r"add \.batch"):
+        our_fit(regressor(), DATASET.unbatch())
+
+
 def test_a_model_with_nothing_to_train_only_warns():
     class Switch(keras.Model):
         def call(self, x, training=False):

@@ -10,6 +10,7 @@ import tensorflow as tf
 from keras.src.losses import loss as keras_loss
 from keras.src.trainers.compile_utils import CompileLoss
 from keras.src.utils import naming, tracking
+from tensorflow.python.data.experimental.ops.distribute import compute_batch_size
 
 from trainer.backend import internals, patching
 from trainer.backend.held_optimizers import parts_of
@@ -133,8 +134,21 @@ def automatic_name(named: Any) -> tuple[str, int] | None:
 
 
 def undistributed(data: Any) -> Any:
-    """The dataset that `experimental_distribute_dataset` was given. Anything else stays as it is."""
-    return getattr(data, "_original_dataset", data) if isinstance(data, tf.distribute.DistributedDataset) else data
+    """A distributed dataset as one of global batches. Anything else stays as it is."""
+    if not isinstance(data, tf.distribute.DistributedDataset):
+        return data
+    if hasattr(data, "_original_dataset"):
+        return data._original_dataset
+    # It is from `distribute_datasets_from_function`, so each replica takes a batch of its own.
+    context, dataset = data._input_contexts[0], data._datasets[0]
+    if context.num_replicas_in_sync == 1:
+        return dataset
+    if context.num_input_pipelines > 1 or (rows := int(compute_batch_size(dataset))) <= 0:
+        raise ValueError(
+            "fit_keras takes distribute_datasets_from_function only with one input pipeline and a fixed batch size. "
+            "Give a plain dataset of global batches, or trainer.Sharded(function) for each worker to read its own."
+        )
+    return dataset.rebatch(rows * context.num_replicas_in_sync)
 
 
 def strategy_of(model: keras.Model) -> tf.distribute.Strategy | None:

@@ -4,6 +4,9 @@ from collections.abc import Mapping
 from typing import Any
 
 import keras
+import tensorflow as tf
+
+WHOLE = "whole_element"
 
 
 def as_fit_reads(parts: tuple) -> tuple:
@@ -18,6 +21,11 @@ def as_fit_reads(parts: tuple) -> tuple:
         return len(part) not in row_counts or all(each is None or _rows(each) in row_counts for each in part)
 
     return tuple(without_nones(tuple(part) if are_several(part) else part) for part in parts)
+
+
+def whole(dataset: tf.data.Dataset) -> tf.data.Dataset:
+    """Each element under `WHOLE`, as a batch of one row. Rows are read from the first leaf, and keys are sorted."""
+    return tf.data.Dataset.zip({"row": tf.data.Dataset.range(1).batch(1, drop_remainder=True).repeat(), WHOLE: dataset})
 
 
 def is_array(value: Any) -> bool:

@@ -58,6 +58,12 @@ class CompiledModel(Traits):
         return model
 
     def loss(self, batch: Any, training: bool) -> Any:
+        if isinstance(batch, dict) and batches.WHOLE in batch:
+            try:
+                return self.loss(batch[batches.WHOLE], training)
+            except (ValueError, TypeError, tf.errors.InvalidArgumentError) as error:
+                error.add_note("The dataset was never batched. If its elements are single examples, add .batch(n).")
+                raise
         batch = self._prepared(batch)
         if training in self.step_logs:
             return self._own_step(batch, training)
