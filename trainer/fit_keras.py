@@ -23,6 +23,7 @@ from trainer.from_keras import batches, fit_data, own_fit
 from trainer.from_keras.compiled_model import check_compiled, overrides
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
+from trainer.keras_callbacks.stock import resets_metrics
 from trainer.module import KerasModule
 from trainer.trainer import Trainer
 
@@ -119,7 +120,7 @@ def fit_keras(
         if trainer.start_from is None:  # Else the callbacks must first see the parent's weights.
             shows_true_rate = trainer.schedule is None and "optimizer" not in options
             of_keras.begin_before_tracing(model, begins_epoch=shows_true_rate, seed=trainer.seed)
-        needs_keras_step = bool(unbatched) or _needs_keras_step(model)
+        needs_keras_step = bool(unbatched) or _needs_keras_step(model) or any(map(resets_metrics, given))
         module = KerasModule(
             model,
             splits | unbatched,

@@ -146,6 +146,28 @@ def test_a_hook_stops_within_an_epoch_and_another_evaluates():
     assert ours[1].steps == [3, 5] and ours[1].of_run.history["test_loss"] == ours[1].history["test_loss"]
 
 
+def test_a_hook_that_resets_the_metrics_gets_each_batchs_own_loss():
+    class PerBatch(Recorder):
+        def on_train_batch_begin(self, batch, logs=None):
+            self.model.reset_metrics()
+
+    def script(fit):
+        model, recorder = regressor(), PerBatch()
+        return model, fit(model, **DATA, callbacks=[recorder]), recorder.calls
+
+    ours, theirs = both(script)
+    assert ours[2] == theirs[2]
+
+
+def test_a_callback_list_with_hooks_of_its_own_is_refused():
+    class Own(callbacks.CallbackList):
+        def on_epoch_end(self, epoch, logs=None):
+            pass
+
+    with pytest.raises(TypeError, match=r"Own\.on_epoch_end would never be called"):
+        our_fit(regressor(), X, Y, callbacks=Own())
+
+
 @pytest.mark.parametrize("swap", [[], [True]], ids=["plain", "swapped"])
 def test_averaged_weights(swap):
     def script(fit):

@@ -204,6 +204,12 @@ def begins_batches(callback: keras.callbacks.Callback) -> bool:
     return any(overrides(callback, hook, _Callback) for hook in ("on_train_batch_begin", "on_batch_begin"))
 
 
+def resets_metrics(callback: Any) -> bool:
+    """Whether a batch hook names `reset_metrics`, as one does that wants each batch's own loss."""
+    hooks = (getattr(callback, hook, None) for hooks in _BATCH_HOOKS.values() for hook in hooks)
+    return any("reset_metrics" in hook.__code__.co_names for hook in hooks if hook and hasattr(hook, "__code__"))
+
+
 def choose_modes(callbacks: list[Any], metrics: dict[str, Any]) -> None:
     """For a model that is not compiled: under mode="auto" Keras asks the compiled metrics which way is better."""
     for callback in callbacks:
