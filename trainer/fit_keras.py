@@ -7,6 +7,7 @@ import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import attrs
 import keras
 import tensorflow as tf
 
@@ -16,11 +17,13 @@ from trainer.backend.held_optimizers import parts_of
 from trainer.backend.internals import all_layers
 from trainer.backend.subclassing import is_stock
 from trainer.callback import Callback
+from trainer.data.tf_data.mistakes import check_batches
 from trainer.fitting.own_step import NEED_THE_TRAINERS_STEP
-from trainer.from_keras import fit_data
+from trainer.from_keras import batches, fit_data, own_fit
 from trainer.from_keras.compiled_model import check_compiled, overrides
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
+from trainer.keras_callbacks.stock import resets_metrics
 from trainer.module import KerasModule
 from trainer.trainer import Trainer
 
@@ -39,6 +42,7 @@ class KerasHistory(keras.callbacks.History):
 
 
 @tracebacks.shortened
+@own_fit.honoured(attrs.fields_dict(Trainer))
 def fit_keras(
     model: keras.Model,
     x: Any = None,
@@ -66,6 +70,11 @@ def fit_keras(
     if not compile_internals.is_model(model):
         raise TypeError(f"fit_keras takes a compiled keras.Model first; got {model!r}.")
     check_compiled(model)
+    if overrides(model, "make_train_function"):
+        raise ValueError(
+            f"fit_keras compiles its own loop, and would never call {type(model).__name__}.make_train_function. "
+            "Move what that does into train_step or a callback, or use model.fit."
+        )
     if "max_epochs" in options:
         raise TypeError("fit_keras takes epochs, as Model.fit does, and not max_epochs.")
     epochs = arguments.to_count(epochs, "epochs", least=0)
@@ -80,6 +89,8 @@ def fit_keras(
     if validation is not None and _has_own_evaluate(model) and options.get("overfit_batches") is None:
         own_evaluate, validation = fit_data.evaluation(model, validation, validation_batch_size, validation_steps), None
     val = fit_data.Split.of(validation, validation_batch_size, validation_steps)
+    splits = {"train": fit_data.as_fit_begins(train.data), "val": val.data}
+    unbatched = {split: batches.whole(data) for split, data in splits.items() if _is_taken_unbatched(data, model)}
 
     given = keras_callbacks.flattened(callbacks or [])
     if not any(isinstance(callback, keras.callbacks.History) for callback in given):
@@ -109,12 +120,13 @@ def fit_keras(
         if trainer.start_from is None:  # Else the callbacks must first see the parent's weights.
             shows_true_rate = trainer.schedule is None and "optimizer" not in options
             of_keras.begin_before_tracing(model, begins_epoch=shows_true_rate, seed=trainer.seed)
+        needs_keras_step = bool(unbatched) or _needs_keras_step(model) or any(map(resets_metrics, given))
         module = KerasModule(
             model,
-            {"train": fit_data.as_fit_begins(train.data), "val": val.data},
+            splits | unbatched,
             class_weight,
             batch_sizes={"train": train.batch_size, "val": val.batch_size},
-            uses_train_step=_needs_keras_step(model) and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
+            uses_train_step=needs_keras_step and options.keys().isdisjoint(NEED_THE_TRAINERS_STEP),
             allows_nan=True,
         )
         of_run = trainer.fit(module)
@@ -127,7 +139,21 @@ def _has_own_evaluate(model: keras.Model) -> bool:
     """That of keras-hub only preprocesses, as our data does too. Keras cannot evaluate on several workers."""
     if isinstance(compile_internals.strategy_of(model), tf.distribute.MultiWorkerMirroredStrategy):
         return False
+    if overrides(model, "make_test_function"):
+        return True
     return overrides(model, "evaluate") and not getattr(model.evaluate, "__module__", "").startswith("keras_hub.")
+
+
+def _is_taken_unbatched(data: Any, model: keras.Model) -> bool:
+    """Whether its elements have no common rows, as a whole graph or a step's number. `fit` hands those to the model."""
+    if not isinstance(data, tf.data.Dataset) or hasattr(model, "preprocess_samples"):
+        return False
+    try:
+        with contextlib.suppress(TypeError):  # An input that is None.
+            check_batches(data, "")
+    except ValueError:
+        return bool(model.distribute_strategy.num_replicas_in_sync == 1)
+    return False
 
 
 def _needs_keras_step(model: keras.Model) -> bool:

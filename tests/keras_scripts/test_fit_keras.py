@@ -112,6 +112,48 @@ def test_a_later_stage_is_a_run_of_its_own_in_the_same_directory():
     assert our_fit(model, X, Y, epochs=3, initial_epoch=3).history == {}
 
 
+class Staged(keras.Sequential):
+    def fit(self, rows, seed, **options):
+        super().fit(rows[:, :3] * seed, rows[:, 3:], 7, **options)
+        return super().fit(rows[:, :3], rows[:, 3:], 7, epochs=2, **options)
+
+
+def test_a_models_own_fit_runs_with_its_own_arguments_and_each_stage_is_a_run():
+    def script(fit):
+        model = Staged(regressor().layers)
+        model.compile("sgd", "mse")
+        return model, fit(model, np.hstack([X, Y]), seed=2)
+
+    both(script, run_dir="run")
+    assert History.load("run").steps == [2] and History.load("run/call-2").steps == [2, 4]
+
+
+def test_a_fit_that_calls_fit_keras_itself_runs_once():
+    class Migrated(keras.Sequential):
+        def fit(self, x):
+            return our_fit(self, x + 1, 0 * x)
+
+    model = Migrated([layers.Dense(1, kernel_initializer="ones")])
+    model.compile("sgd", "mse")
+    assert model.fit(np.zeros((2, 1))).history == {"loss": [1]}
+
+
+def test_a_loop_that_the_trainer_cannot_take_over_is_reported():
+    class OwnLoop(keras.Sequential):
+        def fit(self, x):
+            return "done"
+
+    class OwnFunction(keras.Sequential):
+        def make_train_function(self, force=False):
+            pass
+
+    with pytest.warns(UserWarning, match="never called super"):
+        assert fit_keras(OwnLoop(), X, run_dir="run") == "done"
+    (model := OwnFunction()).compile("sgd", "mse")
+    with pytest.raises(ValueError, match="Move what that does into train_step"):
+        fit_keras(model, X, Y)
+
+
 def test_a_generator_that_ends_is_read_again():
     def batches():
         x = np.zeros((7, 3), "float32")
@@ -299,6 +341,35 @@ def test_a_model_that_was_made_in_a_scope_trains_there_and_keras_can_go_on():
     assert split[1].settings["run"]["hardware"] != alone[1].settings["run"]["hardware"]
     assert split[0].evaluate(X, Y, verbose=0) == approx(alone[0].evaluate(X, Y, verbose=0), abs=1e-5)
     assert_alike(killed_and_resumed(script, 7, checkpoint_every=6), split, 0)
+
+
+def test_a_dataset_from_a_function_has_a_batch_for_each_replica():
+    strategy = devices.find("cpu", 2, None).strategy
+    rows = DATASET.unbatch().take(12)
+
+    def script(fit, scope, data):
+        with scope():
+            model = regressor()
+        return model, fit(model, data, epochs=2, steps_per_epoch=2)
+
+    data = strategy.distribute_datasets_from_function(lambda _: rows.batch(2).repeat())
+    split = functools.partial(script, scope=strategy.scope, data=data)
+    alone = functools.partial(script, scope=contextlib.nullcontext, data=rows.batch(4).repeat())
+    assert_alike(fresh(split, our_fit), fresh(alone, keras_fit), 1e-5)
+    uneven = strategy.distribute_datasets_from_function(lambda _: rows.batch(2).concatenate(rows.batch(3)))
+    with pytest.raises(ValueError, match="Give a plain dataset of global batches"):
+        our_fit(regressor(), uneven)
+
+
+def test_elements_with_no_common_rows_reach_the_model_as_they_are():
+    def script(fit):
+        model, data = regressor(), tf.data.Dataset.from_tensor_slices((X[:12].reshape(4, 3, 3), Y[:4, 0]))
+        model.compile("sgd", lambda y, prediction: (y - tf.reduce_mean(prediction)) ** 2)
+        return model, fit(model, data, epochs=2, validation_data=data.take(1))
+
+    both(script)
+    with pytest.raises(ValueError, match=r"add \.batch"):
+        our_fit(regressor(), DATASET.unbatch())
 
 
 def test_a_model_with_nothing_to_train_only_warns():
