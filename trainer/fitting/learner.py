@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import zlib
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -9,6 +10,7 @@ import attrs
 import numpy as np
 import tensorflow as tf
 
+from trainer.backend import seeds
 from trainer.backend.variables import Backup, copies, is_seed, read
 from trainer.data import Stream
 from trainer.fitting import own_step
@@ -26,6 +28,8 @@ from trainer.traced.objective import Layout
 from trainer.traced.spikes import Spikes
 from trainer.traced.update import Rules
 from trainer.weighted import Weighted, terms_of
+
+_LOSS_KEY = zlib.crc32(b"loss")  # Keeps its seeds apart from those of the data and the hooks.
 
 
 class Learner:
@@ -126,14 +130,23 @@ class Learner:
         with self._built.hardware.scope():
             self.optimizers.share_state(is_final)
 
+    @contextlib.contextmanager
+    def seeded_for(self, step: int, batch: int) -> Iterator[None]:
+        """Eager code may draw from the global RNGs, and must get the same numbers when a batch is run again."""
+        if self.mode != "eager":
+            yield
+            return
+        with seeds.lock, seeds.borrowed(self._setup.seed, step, batch, self._built.hardware.team.rank, _LOSS_KEY):
+            yield
+
     def take_back_step(self) -> None:
         """Restores the state from before the last step that began, which must not have been applied."""
         self._loop.backup.restore()
 
     def skip_step(self) -> None:
         """As `take_back_step`, but the next step gets new random numbers, and the `Scheduled` values stay."""
-        seeds = [variable for variable in self._loop.written if is_seed(variable)]
-        self._loop.backup.restore(but_not=[*seeds, *(each.variable for each in self._built.scheduled.values())])
+        generators = [variable for variable in self._loop.written if is_seed(variable)]
+        self._loop.backup.restore(but_not=[*generators, *(each.variable for each in self._built.scheduled.values())])
 
     def take_averages(self) -> None:
         """Gives the model its averaged weights. Every worker must call it."""

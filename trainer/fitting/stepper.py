@@ -76,7 +76,7 @@ class Stepper:
                 error = raised
                 self.take_back()
                 break
-            its_lines = self._run(job)
+            its_lines = self._run(job, step + done)
             ran, last = len(its_lines), columns.unpack(its_lines[-1])
             runs_again = bool(last.again)  # The device asks for that, as after a float16 overflow.
             is_bad = bool(last.bad) and not runs_again
@@ -125,7 +125,8 @@ class Stepper:
     def _next_job(self, step: int, count: int, epoch: int, rate_scale: float) -> _Job:
         """With the batches of no more than `count` steps."""
         opened = self.feed.open_count
-        page = self.feed.next_page(min(count * self._accumulate - opened, CAPACITY))
+        most = 1 if self._learner.mode == "eager" else CAPACITY  # Eager code gets its RNGs seeded for each batch.
+        page = self.feed.next_page(min(count * self._accumulate - opened, most))
         inputs.check_agreement(self.feed.stream, page, self._team)
         steps, places = np.divmod(opened + np.arange(page.count), self._accumulate)
         closes = places == self._accumulate - 1
@@ -135,8 +136,9 @@ class Stepper:
         self._learner.blocks.function(page, plan)  # A trace that fails has run nothing.
         return _Job(page, closes, plan, reported)
 
-    def _run(self, job: _Job) -> np.ndarray:
-        self.is_torn = True
-        (lines,) = self._learner.blocks.run(job.page, job.plan)
-        self.is_torn = False
+    def _run(self, job: _Job, step: int) -> np.ndarray:
+        with self._learner.seeded_for(step, self.feed.open_count):
+            self.is_torn = True
+            (lines,) = self._learner.blocks.run(job.page, job.plan)
+            self.is_torn = False
         return lines
