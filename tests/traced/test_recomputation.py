@@ -229,17 +229,20 @@ def test_it_takes_a_layer():
 
 
 @pytest.mark.parametrize("options", [{"compile": "eager"}, {"devices": 2}], ids=str)
-def test_the_modules_own_generators_and_metrics_move_once(options):
+def test_the_modules_own_generators_metrics_and_variables_move_once(options):
     class Noisy(Net):
         wrap = staticmethod(as_it_is)
 
         def build(self):
             self.seeds, self.generator = keras.random.SeedGenerator(1), tf.random.Generator.from_seed(1)
             self.rows = keras.metrics.Sum()
+            self.calls, self.counts = tf.Variable(0.0, trainable=False), tf.Variable([0.0], trainable=False)
 
             def noise(x):
                 self.rows.update_state(tf.ones_like(x[:, 0]))
-                x *= self.generator.normal(tf.shape(x))
+                self.calls.assign_add(1.0)
+                self.counts.scatter_add(tf.IndexedSlices([1.0], [0]))
+                x *= self.generator.normal(tf.shape(x)) / self.calls
                 return tf.cond(tf.size(x) > 0, lambda: x * keras.random.normal(tf.shape(x), seed=self.seeds), lambda: x)
 
             noisy = self.wrap(layers.Lambda(noise, output_shape=(5,)))
@@ -250,5 +253,5 @@ def test_the_modules_own_generators_and_metrics_move_once(options):
 
     options = {"optimizer": sgd(0.1), "max_steps": 2, **options}
     history = fit(module := Recomputed(), **options)
-    assert history.history["rows"] == [22, 22]
+    assert history.history["rows"] == [22, 22] and module.calls.numpy() == module.counts.numpy() == 2
     assert_same_run(module, history, plain := Noisy(), fit(plain, **options), 1e-6)

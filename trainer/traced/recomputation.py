@@ -20,6 +20,7 @@ from trainer.model import inventory
 
 _Layer = TypeVar("_Layer", bound=keras.Layer)
 _serial_numbers = itertools.count()
+_WRITES = [name for name in dir(tf.Variable) if name.startswith(("assign", "scatter_"))]
 
 
 def recomputed(layer: _Layer) -> _Layer:
@@ -104,7 +105,7 @@ class _Call:
 
     @contextlib.contextmanager
     def _noting_outside_state(self) -> Iterator[None]:
-        """Through a closure, a layer may also draw from the module's generators or update its metrics."""
+        """Through a closure, a layer may also draw from the module's generators, or write any other variable."""
         outermost = tf.init_scope if tf.executing_eagerly() else tf.compat.v1.get_default_graph().as_default
 
         def noting(write: Callable, holder: Any, *arguments: Any, **options: Any) -> Any:
@@ -112,7 +113,11 @@ class _Call:
                 self._take_snapshots(holder)
             return write(holder, *arguments, **options)
 
-        with patching.wrapped(keras.Variable, "assign", noting), patching.wrapped(tf.random.Generator, "skip", noting):
+        kinds = {type(each.variable) for each in self._snapshots.values()}  # Plain ones, or the strategy's.
+        writes = [(keras.Variable, "assign"), (tf.random.Generator, "skip"), *itertools.product(kinds, _WRITES)]
+        with contextlib.ExitStack() as stack:
+            for owner, name in writes:
+                stack.enter_context(patching.wrapped(owner, name, noting))
             yield
 
     def _backward(self, *upstream: Any) -> list[Any]:
