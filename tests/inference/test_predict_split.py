@@ -11,18 +11,7 @@ from trainer import TrainerWarning
 X = np.arange(5, dtype="float32")[:, None]
 
 
-@pytest.mark.parametrize(
-    ("prepare", "test", "expected"),
-    [
-        (lambda x: x / 4, (X, X), X / 4),
-        (lambda x: x / 4, X, X / 4),
-        (lambda x: tf.cast(x, tf.float64), X, X),
-        (lambda x: x + tf.random.normal(tf.shape(x)), (X, X), X),
-        (lambda x: tf.concat([x, -x], 0), (X, X), X),
-    ],
-    ids=["scaled", "no targets", "only a cast", "noise", "two views"],
-)
-def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepare, test, expected):
+def predict(prepare, test):
     class Identity(Mean):
         def build(self):
             return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
@@ -34,7 +23,37 @@ def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepa
     module = Identity((X, X))
     module.splits["test"] = test
     fit(module, optimizer=sgd(0.0), compile="eager", log_every=None, checkpoint_every=None)
-    np.testing.assert_allclose(trainer().predict(module, "test"), expected)
+    return trainer().predict(module, "test")
+
+
+@pytest.mark.parametrize(
+    ("prepare", "test", "expected"),
+    [
+        (lambda x: x / 4, (X, X), X / 4),
+        (lambda x: x / 4, X, X / 4),
+        (lambda x: tf.cast(x, tf.float64), X, X),
+        (lambda x: x + tf.random.normal(tf.shape(x)), (X, X), X),
+        (lambda x: tf.clip_by_value(x + keras.random.normal(tf.shape(x)), 0, 4), X, X),
+        (lambda x: tf.concat([x, -x], 0), (X, X), X),
+    ],
+    ids=["scaled", "no targets", "only a cast", "noise", "clipped noise", "two views"],
+)
+def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepare, test, expected):
+    np.testing.assert_allclose(predict(prepare, test), expected)
+
+
+@pytest.mark.parametrize(
+    ("prepare", "test"),
+    [
+        (lambda x: x / 4 + tf.random.normal(tf.shape(x)), (X, X)),
+        (lambda x: (x + tf.random.uniform(tf.shape(x))) / 4, X),
+        (lambda x: tf.concat([x, -x], 0) / 4, (X, X)),
+    ],
+    ids=["noise", "no targets", "two views"],
+)
+def test_scaling_that_cannot_be_had_without_the_noise_or_rows_is_refused(prepare, test):
+    with pytest.raises(ValueError, match="cannot tell what the model should get"):
+        predict(prepare, test)
 
 
 def test_a_loss_that_reads_the_missing_targets_first_is_told():

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import keras
 import numpy as np
@@ -40,9 +40,39 @@ def arguments_from_loss(built: Built, model: keras.Model, batch: Any, training: 
     return {key: tf.nest.map_structure(uncast, value) for key, value in calls[0].items()}
 
 
-def parts_that_loss_lacks(built: Built, model: keras.Model, batch: Any) -> int | None:
-    """How many of targets and weights `padded` must add for `loss` to prepare the inputs. None if it cannot."""
-    return next((count for count in range(3) if _prepared_inputs(built, model, padded(batch, count))), None)
+class Preparation(NamedTuple):
+    """What `loss` does to a split's inputs before it calls the model."""
+
+    lacking: int | None
+    """How many of targets and weights `padded` must add for `loss` to get that far. None if it reads them first."""
+    is_plain: bool
+    """Whether it keeps the rows, draws no noise and changes no state."""
+    changes_values: bool
+    """Apart from Gaussian noise, and rows that it appends."""
+
+
+def preparation(built: Built, model: keras.Model, batch: Any) -> Preparation | None:
+    """None if `loss` cannot be run as far as the model."""
+    given = tf.nest.flatten(batch, expand_composites=True)
+    tries = [*((count, padded(batch, count)) for count in range(3)), (None, (batch,) * 2), (None, (batch,) * 3)]
+    state = [variable for variable in built.variables().values() if not variable.trainable]
+    for lacking, whole in tries:
+        with (
+            contextlib.suppress(Exception),  # As for a split that has no targets.
+            built.hardware.scope(),
+            Backup(state) as before,
+            random_internals.stateless_ops(),
+            patching.wrapped(tf.random, "stateless_normal", _without_spread),
+            patching.wrapped(tf.random.Generator, "normal", _without_spread),
+            inference_mode.by_default(),
+        ):
+            inputs = tf.nest.flatten(list(arguments_from_loss(built, model, whole).values()))
+            tensors = list(filter(tf.is_tensor, inputs))
+            keeps_rows = int(rows(tensors[0])) == int(rows(list(filter(tf.is_tensor, tf.nest.flatten(batch)))))
+            leaves = tf.nest.flatten(tensors, expand_composites=True)
+            keeps_values = all(any(_begins_with(leaf, source) for source in given) for leaf in leaves)
+            return Preparation(lacking, keeps_rows and not before.changed(), not keeps_values)
+    return None
 
 
 def padded(batch: Any, count: int) -> Any:
@@ -50,38 +80,17 @@ def padded(batch: Any, count: int) -> Any:
     return (batch, *[None] * count) if count else batch
 
 
-def loss_would_change(built: Built, model: keras.Model, inputs: Any) -> bool:
-    """Whether `loss` would hand the model other values than these, if they had the targets that it needs."""
-    given = tf.nest.flatten(inputs, expand_composites=True)
-    prepared = _prepared_inputs(built, model, (inputs,) * 2) or _prepared_inputs(built, model, (inputs,) * 3)
-    return not all(any(_is_a_cast(tensor, leaf) for leaf in given) for tensor in prepared or ())
+def _without_spread(draw: Callable, *arguments: Any, **options: Any) -> Any:
+    return tf.zeros_like(draw(*arguments, **options)) + options.get("mean", 0)
 
 
-def _is_a_cast(tensor: tf.Tensor, source: tf.Tensor) -> bool:
-    one, other = np.ravel(tensor), np.ravel(source)
-    if one.size != other.size or tf.string in (tensor.dtype, source.dtype):
+def _begins_with(tensor: tf.Tensor, source: tf.Tensor) -> bool:
+    """Up to a cast."""
+    other = np.ravel(source)
+    one = np.ravel(tensor)[: other.size]
+    if one.size != other.size or object in (one.dtype, other.dtype):
         return np.array_equal(one, other)
     return np.allclose(one.astype(float), other.astype(float), rtol=1e-2, atol=1e-6, equal_nan=True)  # For 16 bits.
-
-
-def _prepared_inputs(built: Built, model: keras.Model, batch: Any) -> list[tf.Tensor] | None:
-    """What `loss` hands the model. None if it raises, changes the number of rows, draws noise or changes state."""
-    state = [variable for variable in built.variables().values() if not variable.trainable]
-    try:
-        with (
-            built.hardware.scope(),
-            Backup(state) as before,
-            random_internals.stateless_ops(),
-            inference_mode.by_default(),
-        ):
-            inputs = tf.nest.flatten(list(arguments_from_loss(built, model, batch).values()))
-            tensors = list(filter(tf.is_tensor, inputs))
-            given = list(filter(tf.is_tensor, tf.nest.flatten(batch)))
-            if int(rows(tensors[0])) != int(rows(given)) or before.changed():
-                return None
-            return tf.nest.flatten(tensors, expand_composites=True)
-    except Exception:  # As for a split that has no targets.
-        return None
 
 
 def _before_autocast(model: keras.Model, value: Any) -> Any:

@@ -1,5 +1,6 @@
 """One pass of the model, or of the user's function, over some inputs."""
 
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +22,11 @@ _UNEVEN = (
     "The outputs differ in shape from batch to batch, so they do not make one array. Pad all inputs to one length, "
     "as padded_batch does when given padded_shapes, or use predict_batches."
 )
+_NOISY = (
+    "loss() changes the inputs before it calls the model, and also draws noise, adds rows or writes a variable there, "
+    "so predict cannot tell what the model should get. Do those only `if training`, or give predict the prepared "
+    "inputs in place of the split's name, or a function of the batch as call=."
+)
 _UNPREPARED = (
     "loss() changes the inputs before it calls the model, but it reads the targets first and this split has none. So "
     "the model gets them unchanged. Have data() return them with made-up targets, such as zeros."
@@ -34,21 +40,25 @@ class Predictor:
         """`call` takes a batch. Without it, `model` takes the batch's inputs. A split's batches also suit `loss`."""
         self._built, self._stream = built, stream
         ways = model_calls.ways_to_call(model, stream.spec) if call is None else [call]
-        if call is None and is_split:
-            lacking = model_calls.parts_that_loss_lacks(built, model, stream.peek())
+        found = model_calls.preparation(built, model, stream.peek()) if call is None and is_split else None
 
-            def as_in_loss(batch: Any) -> Any:
-                whole = model_calls.padded(batch, lacking or 0)
-                return model_calls.call(model, model_calls.arguments_from_loss(built, model, whole))
+        def as_in_loss(batch: Any) -> Any:
+            whole = model_calls.padded(batch, (found and found.lacking) or 0)
+            return model_calls.call(model, model_calls.arguments_from_loss(built, model, whole))
 
-            if lacking is None and model_calls.loss_would_change(built, model, stream.peek()):
-                warn(_UNPREPARED)
-            ways = [*ways, as_in_loss] if lacking is None else [as_in_loss, *ways]
-        function, self.trace = _first_that_traces(built, ways, stream, compile == "eager")
+        if found and found.is_plain and found.lacking is not None:
+            ways = [as_in_loss] if found.changes_values else [as_in_loss, *ways]
+        elif call is None and is_split:
+            ways.append(as_in_loss)
+        way, self.trace = _first_that_traces(built, ways, stream, compile == "eager")
+        if found and found.changes_values and way is not as_in_loss:
+            if found.lacking is not None:
+                raise ValueError(_NOISY)
+            warn(_UNPREPARED)
         outputs = tf.nest.flatten(self.trace.result)
         if not outputs or not all(isinstance(output, tf.Tensor) and output.shape.rank != 0 for output in outputs):
             raise TypeError("predict needs outputs that are dense tensors with rows. Call module.model for others.")
-        self.blocks = forward.predicting(built, function, self.trace, compile)
+        self.blocks = forward.predicting(built, functools.partial(built.call, way), self.trace, compile)
         self._seeds = [variable for variable in built.variables().values() if is_seed(variable)]
         self._seed_values: list[tf.Tensor] = []
         self._warns_of_nan = any(map(tables.is_plain, built.layers))
@@ -100,12 +110,8 @@ def _first_that_traces(
 ) -> tuple[Callable, first_trace.Trace]:
     errors = []
     for way in ways:
-
-        def function(batch: Any, way: Callable = way) -> Any:
-            return built.call(way, batch)
-
         try:
-            return function, first_trace.run(built, function, stream, eager)
+            return way, first_trace.run(built, functools.partial(built.call, way), stream, eager)
         except Exception as error:
             errors.append(error)
     if len(errors) > 1:
