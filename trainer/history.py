@@ -39,15 +39,7 @@ class History:
     @classmethod
     def load(cls, run_dir: str | os.PathLike) -> "History":
         """The rows that a run has saved, with no module. Example: `History.load("runs/first").settings`"""
-        path = os.path.expanduser(os.fspath(run_dir))
-        settings = directory.read_settings(path)
-        state = Checkpoints(path).load(tensors=False)
-        if state is not None:
-            saved = format.from_disk(state)
-            return cls(path, saved.loop.history, saved.loop.row_steps, settings, saved.loop.row_epochs, saved.timing)
-        if not settings:
-            raise FileNotFoundError(f"There is no run in {path}. Give the run_dir of a fit.")
-        return cls(path, settings=settings, **format.read_history(directory.own_file(path, format.HISTORY_FILE)))
+        return load_with_progress(os.path.expanduser(os.fspath(run_dir)))[0]
 
     @property
     def flat_settings(self) -> dict[str, Any]:
@@ -97,6 +89,19 @@ class History:
             split, title = split_and_tag(name, splits)
             panels.setdefault(title, {})[split] = values
         return panels
+
+
+def load_with_progress(path: str) -> tuple[History, format.Progress | None]:
+    """Also returns the progress in the newest checkpoint, if the run has saved."""
+    settings = directory.read_settings(path)
+    state = Checkpoints(path).load(tensors=False)
+    if state is not None:
+        saved = format.from_disk(state)
+        loop = saved.loop
+        return History(path, loop.history, loop.row_steps, settings, loop.row_epochs, saved.timing), loop
+    if not settings:
+        raise FileNotFoundError(f"There is no run in {path}. Give the run_dir of a fit.")
+    return History(path, settings=settings, **format.read_history(directory.own_file(path, format.HISTORY_FILE))), None
 
 
 def split_and_tag(name: str, splits: list[str]) -> tuple[str, str]:

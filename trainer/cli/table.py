@@ -9,12 +9,11 @@ from typing import Any
 from tqdm import tqdm
 
 from trainer.backend import files
-from trainer.checkpoints import directory
-from trainer.history import History, split_and_tag
+from trainer.checkpoints import directory, format
+from trainer.history import History, load_with_progress, split_and_tag
 from trainer.logs.flat import flatten, printable
 from trainer.messages import suggest, warn
 from trainer.model.rates import Length
-from trainer.resuming.state import newest_progress
 
 Row = dict[str, Any]
 _UNINTERESTING = ("run_dir", "progress", "run.compile", "changes")
@@ -54,19 +53,18 @@ def _runs_in(folders: Iterable[str]) -> Iterator[str]:
 def _load(path: str) -> tuple[Row, Row]:
     """The run's settings, and its status with its results."""
     try:
-        history = History.load(path)
-        return _settings(history), {"status": _status(history)} | _results(history)
+        history, loop = load_with_progress(path)
+        return _settings(history), {"status": _status(history, loop)} | _results(history)
     except (OSError, ValueError, RuntimeError) as error:  # One damaged run must not hide the others.
         warn(f"The run in {path} cannot be read: {error}")
         return {}, {}
 
 
-def _status(history: History) -> str | None:
+def _status(history: History, loop: format.Progress | None) -> str | None:
     """Whether the same `fit` would find the run finished. None where the run saves too little to tell."""
     given = history.settings.get("trainer", {})
     if given.get("checkpoint_every") is None:
         return None
-    loop = newest_progress(history.run_dir)
     if loop is None or loop.step_hooks_due or loop.epoch_ended or loop.row_steps[-1:] != [loop.step]:
         return "unfinished"
     if loop.stopped:

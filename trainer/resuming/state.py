@@ -45,12 +45,6 @@ def _for_host(state: dict, team: Team | None) -> format.Saved:
     return format.from_disk(state, team.rank, len(team.names)) if team else format.from_disk(state)
 
 
-def newest_progress(run_dir: str) -> format.Progress | None:
-    """A quick read, without tensors. None where the run has never saved."""
-    state = Checkpoints(run_dir).load(tensors=False)
-    return None if state is None else format.from_disk(state).loop
-
-
 def is_a_name(which: str | int | None) -> bool:
     """Such as "best", as opposed to a step."""
     return isinstance(which, str) and not which.strip().isdecimal()
@@ -63,10 +57,10 @@ def _step(run_dir: str, which: str | int | None) -> int | None:
         return arguments.to_count(which, "checkpoint")
     if not is_a_name(which):
         return int(which)
-    progress = newest_progress(run_dir)
-    if progress is None:
+    state = Checkpoints(run_dir).load(tensors=False)
+    if state is None:
         return None
-    kept = {name.lower(): steps for name, steps in progress.kept_checkpoints.items() if steps}
+    kept = {name.lower(): steps for name, steps in format.from_disk(state).loop.kept_checkpoints.items() if steps}
     if which.lower() in kept:
         return kept[which.lower()][0]
     hint = suggest(which, kept) if kept else "Train with callbacks.BestCheckpoint, or give a step."
