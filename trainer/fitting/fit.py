@@ -24,7 +24,7 @@ from trainer.settings import Settings
 from trainer.setup import Setup
 
 
-def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> History:
+def fit(settings: Settings, module: Module, hardware: Hardware, path: str, is_trial: bool = False) -> History:
     team, stopwatch = hardware.team, Stopwatch()
     signals = Signals(team, can_resume=settings.run_dir is not None and settings.checkpoint_every is not None)
     with contextlib.ExitStack() as stack:
@@ -45,6 +45,7 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str) -> Hi
             parts = make_parts(setup, start, directory, History(path), stopwatch)
         except tf.errors.ResourceExhaustedError as error:
             raise out_of_memory.while_setting_up(setup.built) from error
+        parts.run.is_trial = is_trial
         parts.learner.share_state()  # Before the step is traced, as a loss may read its optimizer's count.
         try:
             startup.check(parts, start)

@@ -40,7 +40,8 @@ def check(parts: Parts, origin: Origin) -> None:
     if not progress.is_done:
         with parts.stopwatch.measuring("compiling"):
             checks.warn_of_doubts(learner.trace, parts.feed.stream, setup.built.hardware.replicas, settings.accumulate)
-            learner.planner.check()
+            if not parts.run.is_trial:  # A trial is shorter than the run that its schedules are made for.
+                learner.planner.check()
             learner.prepare()
         checks.warn_of_counting_updates()
     parts.describe(origin.checkpoint)

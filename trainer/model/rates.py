@@ -51,11 +51,14 @@ class Rates:
         """`name` is that of a `Scheduled`, which may be negative."""
         self._length, self._factor, self._name = length, factor, name
         self._by_epoch = isinstance(schedule, Schedule) and schedule.by_epoch
+        self._warmup = 0
+        """That of a schedule which takes its length from the run."""
         self._function: Callable[[int, int], Any]
         if isinstance(schedule, KerasSchedule):
             self._function = PagedSchedule(schedule, length.steps)
         elif isinstance(schedule, Schedule):
             self._function = _fit_to(schedule, length)
+            self._warmup = 0 if self._function is schedule else getattr(schedule, "warmup", 0)
         elif callable(schedule):
             self._function = lambda step, epoch: schedule(step)
         else:
@@ -79,6 +82,9 @@ class Rates:
         """Raises now what the schedule would raise later. A slow one is tried at fewer steps."""
         if isinstance(self._function, Constant):
             return
+        warmup, steps = self._warmup, self._length.steps
+        if steps and warmup > steps:
+            warn(f"The warm-up of {warmup} steps outlasts the run's {steps}, so the rate never peaks. Shorten it.")
         self._rate(0, 0)  # The first call may be far slower than the rest.
         began = time.perf_counter()
         first = list(itertools.islice(self._points(_MOST_CHECKED), 8))
@@ -151,7 +157,5 @@ def _fit_to(schedule: Any, length: Length) -> Schedule:
             f"{type(schedule).__name__} takes its length from the run, which is not known in advance here. "
             "Give the schedule steps=, or give the Trainer max_steps, or max_epochs with steps_per_epoch."
         )
-    if warmup > length.steps:
-        warn(f"The warm-up of {warmup} steps outlasts the run's {length.steps}, so the rate never peaks. Shorten it.")
     after_warmup = attrs.fields(type(schedule)).steps.metadata.get("after_warmup")
     return attrs.evolve(schedule, steps=max(length.steps - warmup, 1) if after_warmup else length.steps)

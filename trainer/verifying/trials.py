@@ -78,7 +78,6 @@ class _Recorder(Callback):
         self._outcome = outcome
 
     def on_start(self, run: Run) -> None:
-        run.is_trial = True
         self._outcome.first_step = run.step
         self._outcome.first_weights = [weight.numpy() for weight in run.weights]
 
@@ -112,7 +111,7 @@ class Trials:
         path = os.path.join(self._folder, name)
         settings = settings.changed(callbacks=[*ours, *callbacks], run_dir=path)
         with contextlib.suppress(_Stopped):
-            fit.fit(settings, outcome.module, hardware_of(settings), path)
+            fit.fit(settings, outcome.module, hardware_of(settings), path, is_trial=True)
         return outcome
 
     def restore(self, name: str) -> None:

@@ -195,7 +195,6 @@ class _Comparisons:
         """An error or a warning becomes a problem."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TrainerWarning)
-            warnings.filterwarnings("ignore", "The warm-up of", TrainerWarning)  # It outlasts only these short runs.
             try:
                 yield
             except Exception as error:
