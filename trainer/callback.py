@@ -117,7 +117,7 @@ class Run:
         input_signature: Any = None,
     ) -> None:
         """As `Trainer.export`, with `path` from `dir`. Call it on every worker. Example: `run.export("served")`"""
-        self._export(self.write_file, os.fspath(path), checkpoint, call, input_signature)
+        self._export(self, os.fspath(path), checkpoint, call, input_signature)
 
     def keep_checkpoints(self, name: str, steps: Iterable[int]) -> None:
         """Spares the checkpoints of `steps`, best first, until the next call with this name. This step's is saved.

@@ -210,6 +210,15 @@ def test_no_folder_of_the_users_is_lost_and_no_half_export_is_left():
     assert Path("out/model/notes.txt").read_text() == "mine"
 
 
+@pytest.mark.parametrize("path", ["../mine", "../mine/notes.txt", "."])
+def test_a_hook_does_not_export_into_a_folder_of_the_users_either(path):
+    Path("mine").mkdir()
+    Path("mine/notes.txt").write_text("mine")
+    with pytest.raises(FileExistsError, match="Name a new folder"):
+        fit(Mean([4.0]), run_dir="run", compile="eager", callbacks=[ExportSavedModel(path)])
+    assert files("mine") == {Path("mine/notes.txt"): b"mine"} and not Path("run/saved_model.pb").exists()
+
+
 def test_a_model_that_samples_is_exported_with_its_generator():
     class Noisy(Mean):
         def build(self):

@@ -147,7 +147,7 @@ def new_progress(
         names=names + learner.planner.reported_names,
         callbacks=tuple(settings.callbacks),
         directory=directory,
-        export=functools.partial(export.during_fit, setup.built, sample, directory.path),
+        export=functools.partial(export.during_fit, setup.built, sample),
     )
     validate_every = intervals.parse(settings.validate_every)
     return Progress(

@@ -3,12 +3,14 @@
 import functools
 import os
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import attrs
 
 from trainer.backend import files
+from trainer.callback import Run
+from trainer.checkpoints.outputs import name_within
 from trainer.data import Stream
 from trainer.inference import endpoints, saved_model, trained
 from trainer.inference.endpoints import Endpoint, Sample
@@ -22,6 +24,15 @@ Place = Callable[[str, Callable[[str], object]], object]
 def _replace_folder(path: str, write: Callable[[str], object]) -> None:
     with files.replacing(path) as scratch:
         write(scratch)
+
+
+def refuse_other_folders(paths: Iterable[str]) -> None:
+    """An export may replace an earlier one, and nothing else."""
+    for path in paths:
+        names = files.entries(path)
+        if os.path.isfile(path) or (names and {"saved_model.pb", "fingerprint.pb"}.isdisjoint(names)):
+            what = f"holds {names[0]!r} and no SavedModel" if names else "is a file"
+            raise FileExistsError(f"Cannot export to {path}, which {what}. Nothing was changed. Name a new folder.")
 
 
 @attrs.frozen
@@ -45,14 +56,6 @@ class Export:
         specs = None if input_signature is None else endpoints.signature(input_signature)
         paths = {key: f"{path}-{key}" if key else path for key in (built.models if call is None else [""])}
         return cls(built, call, specs, paths)
-
-    def refuse_other_folders(self) -> None:
-        """An export may replace an earlier one, and nothing else."""
-        for path in self.paths.values():
-            names = files.entries(path)
-            if os.path.isfile(path) or (names and {"saved_model.pb", "fingerprint.pb"}.isdisjoint(names)):
-                what = f"holds {names[0]!r} and no SavedModel" if names else "is a file"
-                raise FileExistsError(f"Cannot export to {path}, which {what}. Nothing was changed. Name a new folder.")
 
     def build_layers(self) -> None:
         """For a model that makes its weights at its first call, where there is no data to call it on."""
@@ -86,13 +89,13 @@ class Export:
         return endpoints.of_model(built, built.models[key], sample)
 
 
-def during_fit(
-    built: Built, stream: Stream, run_dir: str, place: Place, path: str, which: Any, call: Any, input_signature: Any
-) -> None:
+def during_fit(built: Built, stream: Stream, run: Run, path: str, which: Any, call: Any, input_signature: Any) -> None:
     """What `Run.export` does. `which` chooses a checkpoint."""
     export = Export.plan(built, path, call, input_signature)
+    if run.is_chief:  # Inside the run's directory, `write_file` gives way to the user's files.
+        refuse_other_folders(each for each in map(run.path, export.paths.values()) if not name_within(run.dir, each))
     if which is None:
-        export.write(stream, place)
+        export.write(stream, run.write_file)
     else:
-        with trained.temporarily(built, trained.read(run_dir, which, built.module)):
-            export.write(stream, place)
+        with trained.temporarily(built, trained.read(run.dir, which, built.module)):
+            export.write(stream, run.write_file)

@@ -13,7 +13,7 @@ from trainer.checkpoints import directory
 from trainer.data import Stream
 from trainer.inference import trained
 from trainer.inference.evaluation import Evaluator
-from trainer.inference.export import Export
+from trainer.inference.export import Export, refuse_other_folders
 from trainer.inference.prediction import Predictor
 from trainer.logs.console import Console
 from trainer.messages import suggest, warn
@@ -68,7 +68,7 @@ class Inference:
             was_trained = self._is_trained(module)
             setup = stack.enter_context(self._setup(module, which))
             export = Export.plan(setup.built, path, call, input_signature)
-            export.refuse_other_folders()
+            refuse_other_folders(export.paths.values())
             with adapted.preserved(module):
                 stream = _any_split(setup, stack)
 
