@@ -48,7 +48,7 @@ class AfterSteps:
                         self._end_epoch()
         if progress.is_last_step:  # A hook may just have stopped the run.
             self._end_row()
-            progress.add_training_point(progress.tally.last_results)
+            progress.add_training_point(progress.tally.last_results, run.step)
         self._hooks.log_points()
 
     @contextlib.contextmanager

@@ -47,6 +47,9 @@ class Loop:
             is_on_all_hosts = error is self._bad_step_error or isinstance(error, InterruptedEverywhere)
             outcome = self._saver.rescue(not self._stepper.is_torn, is_on_all_hosts)
             ending = f"The run ended after step {self._run.step}, {self._saver.doing}. {outcome}"
+            if error is self._bad_step_error:  # The last point lies past the checkpoint, so a resumed run drops it.
+                self._progress.add_training_point(self._progress.tally.results(), self._run.step + 1)
+                self._hooks.log_points()
             if isinstance(error, tf.errors.ResourceExhaustedError):
                 raise out_of_memory.explained(self._parts, ending, not self._after_steps.is_validating) from error
             if not isinstance(error, Interrupted):
@@ -154,6 +157,7 @@ class Loop:
                 self._stepper.take_back()
                 self._count(block.part(0, good_steps), seconds)
                 self._bad_step_error = bad_steps.error(bad_step, batches, self._saver.first_bad_weight())
+                self._hooks.log_points()
                 raise self._bad_step_error
             run.stop()
         self._stepper.skip()
@@ -171,7 +175,7 @@ class Loop:
             progress.points += self._parts.learner.layer_points(part.records, part.edges, run.step)
             run.step += stop - start
             if period and run.step % period == 0:
-                progress.add_training_point(progress.tally.results())
+                progress.add_training_point(progress.tally.results(), run.step)
         progress.step_epoch, self._parts.scored = run.epoch, {}
         self._saver.has_unsaved_work = True
         self._parts.learner.note_steps_in(run.dir)

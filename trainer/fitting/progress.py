@@ -61,9 +61,9 @@ class Progress:
     def is_at_a_kept_step(self) -> bool:
         return any(self.run.step in steps for steps in self.run.kept_checkpoints.values())
 
-    def add_training_point(self, results: dict[str, float]) -> None:
+    def add_training_point(self, results: dict[str, float], step: int) -> None:
         if self.log_every and (point := self.tally.end_point(results)):
-            self.points.append((self.run.step, point))
+            self.points.append((step, point))
 
     def end_row(self, validation: dict[str, float]) -> None:
         run = self.run
