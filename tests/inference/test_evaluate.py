@@ -46,6 +46,14 @@ def test_a_matrix_is_handed_on_whole(devices):
     assert trainer(devices=devices).evaluate(module)["confusion"].tolist() == [[0, 2], [0, 1]]
 
 
+def test_a_resumed_run_has_the_last_rows_matrices():
+    seen = []
+    options = {"run_dir": "run", "compile": "eager", "callbacks": [Lambda(on_start=lambda r: seen.append(r.matrices))]}
+    for epochs in (1, 2):
+        fit(Guesses(np.array([[0, 1], [1, 1]])), max_epochs=epochs, **options)
+    assert seen[0] == {} and seen[1]["confusion"].tolist() == [[0, 1], [0, 1]]
+
+
 class Scaled(Mean):
     def __init__(self, scale):
         super().__init__([1.0], [1.0])

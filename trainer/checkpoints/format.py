@@ -52,6 +52,7 @@ class Progress:
     """What each class of callback has contributed to `rate_scale`."""
     stopped: bool
     metrics: dict[str, float]
+    matrices: dict[str, Any] = attrs.Factory(dict)
     history: dict[str, list[float]]
     row_steps: list[int]
     row_epochs: list[int]

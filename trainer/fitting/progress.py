@@ -93,6 +93,7 @@ class Progress:
             rate_factors=self.rate_factors,
             stopped=run.stopped,
             metrics=dict(run.metrics),
+            matrices=dict(run.matrices),
             history={name: list(column) for name, column in run.history.history.items()},
             row_steps=list(run.history.steps),
             row_epochs=list(run.history.epoch),
@@ -108,7 +109,7 @@ class Progress:
     def set_state(self, saved: format.Progress) -> None:
         run, history = self.run, self.run.history
         run.step, run.epoch, run.stopped = saved.step, saved.epoch, saved.stopped
-        run.metrics, run.kept_checkpoints = saved.metrics, saved.kept_checkpoints
+        run.metrics, run.matrices, run.kept_checkpoints = saved.metrics, saved.matrices, saved.kept_checkpoints
         history.history, history.steps, history.epoch = saved.history, saved.row_steps, saved.row_epochs
         self.tally.set_state(saved.tally)
         self.step_epoch, self.step_hooks_due = saved.step_epoch, saved.step_hooks_due
