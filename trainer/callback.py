@@ -186,6 +186,11 @@ class Callback:
         return arguments.count(default, least=least, **options)
 
 
+def hook_name(callback: Callback, hook: str) -> str:
+    """Such as "Lambda.on_step.thaw". It is the same in every process."""
+    return f"{type(callback).__name__}.{hook}.{getattr(getattr(callback, hook, None), '__name__', '')}"
+
+
 class LoopCallback(Callback):
     """A callback that also has a say inside the loop, as Keras's callbacks need. It is private, and a run has one.
 

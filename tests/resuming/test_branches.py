@@ -7,7 +7,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Everything, Ids, Net, Rate, assert_same_run, crash, files, fit, sgd, trainer
+from helpers import Everything, Ids, Net, OneWeight, Rate, assert_same_run, crash, files, fit, sgd, trainer
 from pytest import approx
 
 from callbacks import BestCheckpoint, Lambda
@@ -80,6 +80,29 @@ def test_the_optimizer_goes_on_unless_it_is_of_another_kind():
     fit(same := Rate(), run_dir="b", start_from="a", optimizer=sgd(momentum=0.5), max_steps=3)
     fit(other := Rate(), run_dir="c", start_from="a", optimizer=keras.optimizers.Adam(0.25), max_steps=3)
     assert (same.w, other.w) == (2.5 + 1.75, approx(2.5 + 0.25, rel=1e-4))
+
+
+def test_a_branch_keeps_trainable_flags_only_with_the_hook_that_set_them():
+    class Two(Rate):
+        def build(self):
+            return {"a": OneWeight(), "b": OneWeight()}
+
+        def loss(self, batch, training):
+            return -self.model["a"](batch) - self.model["b"](batch)
+
+    def freeze(run):
+        run.models["a"].trainable = run.step == 0
+
+    def run(name, steps, parent, *callbacks):
+        options = {"optimizer": sgd(), "compile": "eager", "log_every": None, "callbacks": callbacks}
+        fit(module := Two(), run_dir=name, max_steps=steps, start_from=parent, **options)
+        return [float(model.w) for model in module.model.values()]
+
+    hook = Lambda(on_start=lambda run: setattr(run.models["a"], "trainable", True), on_step=freeze)
+    assert run("parent", 2, None, hook) == [1, 2]
+    assert run("same", 3, "parent", hook) == [1, 3]
+    assert run("without", 3, "parent", Lambda(on_step=lambda run: None)) == [2, 3]
+    assert run("without", 4, "parent") == [3, 4]
 
 
 def test_what_cannot_be_a_branch_is_refused():

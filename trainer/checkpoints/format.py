@@ -95,8 +95,8 @@ class Saved:
     """What those layers were built for."""
     frames: list[list[str]] = attrs.Factory(list)
     """The column labels of each DataFrame that was trained on."""
-    trainable: dict[str, list[int]] | None = None
-    """The flags, if a hook has changed them."""
+    trainable: dict[str, Any] | None = None
+    """The flags, if a hook has changed them. "set_by" has the `hook_name` of each such hook."""
 
     # The place in the data.
     training_data: dict[str, Any]

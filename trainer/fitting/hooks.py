@@ -8,7 +8,7 @@ from typing import Any
 
 from trainer.backend import seeds
 from trainer.backend.subclassing import overrides
-from trainer.callback import Callback, LoopCallback
+from trainer.callback import Callback, LoopCallback, hook_name
 from trainer.fitting import callback_states
 from trainer.fitting.parts import Parts
 from trainer.fitting.reporter import Reporter
@@ -25,6 +25,7 @@ class Hooks:
         self._layers = parts.setup.built.layers
         self._flags_at_start = {key: value for key, value in (parts.trainable or {}).items() if "at_start" in key}
         """As `on_start` last left them. They are saved beside the present ones."""
+        self._flags_set_by: set[str] = set((parts.trainable or {}).get("set_by", ()))
         self._started: list[Callback] = []
         self._agreed_scale = self._run.rate_scale
 
@@ -84,13 +85,13 @@ class Hooks:
             yield
         after = self._flags.get_state()
         if hook == "on_start":
-            if parts.resumes and parts.trainable is not None and self._only_repeats_a_start(before, after):
+            if parts.trainable is not None and self._only_repeats_a_start(before, after):
                 self._flags.set_state(before)  # Later hooks have overruled it.
                 return
             self._flags_at_start = {f"{kind}_at_start": frozen for kind, frozen in after.items()}
         if after != before and not self._run.already_finished:
             parts.follow_trainable()
-            parts.trainable = after | self._flags_at_start
+            parts.trainable = after | self._flags_at_start | {"set_by": sorted(self._flags_set_by)}
 
     def _only_repeats_a_start(self, before: dict[str, list[int]], after: dict[str, list[int]]) -> bool:
         """Whether `on_start` has changed flags only to what they were at an earlier start. Else it begins a stage."""
@@ -111,8 +112,11 @@ class Hooks:
                 self._take_logged(hook, step)  # Another worker's callback may have added to the row.
                 continue
             name, was_running, scale, began = type(callback).__name__, not run.stopped, run.rate_scale, time.monotonic()
+            flags = self._flags.get_state()
             with self._checks(hook, callback), self._calling(hook, callback, step):
                 getattr(callback, hook)(run, *arguments)
+            if self._flags.get_state() != flags:
+                self._flags_set_by.add(hook_name(callback, hook))
             self._parts.stopwatch.by_callback[f"{name}.{hook}"] += time.monotonic() - began
             self._progress.note_rate_change(name, scale)
             self._take_logged(hook, step)

@@ -40,7 +40,7 @@ class Parts:
     unmoved: UnmovedWeights
     resumes: bool
     """Whether the run goes on from a checkpoint of its own."""
-    trainable: dict[str, list[int]] | None = None
+    trainable: dict[str, Any] | None = None
     """The layers' and weights' `trainable` flags, if a hook has changed them."""
     final: dict[str, Any] = attrs.Factory(dict)
     """For a run that was found finished, what its `on_end` changed when it did finish."""
