@@ -117,7 +117,7 @@ class Run:
         input_signature: Any = None,
     ) -> None:
         """As `Trainer.export`, with `path` from `dir`. Call it on every worker. Example: `run.export("served")`"""
-        self._export(self.write_file, os.fspath(path), checkpoint, call, input_signature)
+        self._export(self, os.fspath(path), checkpoint, call, input_signature)
 
     def keep_checkpoints(self, name: str, steps: Iterable[int]) -> None:
         """Spares the checkpoints of `steps`, best first, until the next call with this name. This step's is saved.
@@ -184,6 +184,11 @@ class Callback:
     def count_field(default: int | None, *, least: int = 1, **options: Any) -> Any:
         """An attrs field that takes a whole number as the Trainer's own do. Example: `Callback.count_field(3)`"""
         return arguments.count(default, least=least, **options)
+
+
+def hook_name(callback: Callback, hook: str) -> str:
+    """Such as "Lambda.on_step.thaw". It is the same in every process."""
+    return f"{type(callback).__name__}.{hook}.{getattr(getattr(callback, hook, None), '__name__', '')}"
 
 
 class LoopCallback(Callback):

@@ -61,9 +61,9 @@ class Progress:
     def is_at_a_kept_step(self) -> bool:
         return any(self.run.step in steps for steps in self.run.kept_checkpoints.values())
 
-    def add_training_point(self, results: dict[str, float]) -> None:
+    def add_training_point(self, results: dict[str, float], step: int) -> None:
         if self.log_every and (point := self.tally.end_point(results)):
-            self.points.append((self.run.step, point))
+            self.points.append((step, point))
 
     def end_row(self, validation: dict[str, float]) -> None:
         run = self.run
@@ -93,6 +93,7 @@ class Progress:
             rate_factors=self.rate_factors,
             stopped=run.stopped,
             metrics=dict(run.metrics),
+            matrices=dict(run.matrices),
             history={name: list(column) for name, column in run.history.history.items()},
             row_steps=list(run.history.steps),
             row_epochs=list(run.history.epoch),
@@ -108,7 +109,7 @@ class Progress:
     def set_state(self, saved: format.Progress) -> None:
         run, history = self.run, self.run.history
         run.step, run.epoch, run.stopped = saved.step, saved.epoch, saved.stopped
-        run.metrics, run.kept_checkpoints = saved.metrics, saved.kept_checkpoints
+        run.metrics, run.matrices, run.kept_checkpoints = saved.metrics, saved.matrices, saved.kept_checkpoints
         history.history, history.steps, history.epoch = saved.history, saved.row_steps, saved.row_epochs
         self.tally.set_state(saved.tally)
         self.step_epoch, self.step_hooks_due = saved.step_epoch, saved.step_hooks_due
@@ -147,7 +148,7 @@ def new_progress(
         names=names + learner.planner.reported_names,
         callbacks=tuple(settings.callbacks),
         directory=directory,
-        export=functools.partial(export.during_fit, setup.built, sample, directory.path),
+        export=functools.partial(export.during_fit, setup.built, sample),
     )
     validate_every = intervals.parse(settings.validate_every)
     return Progress(
