@@ -34,9 +34,10 @@ def predict(prepare, test):
         (lambda x: tf.cast(x, tf.float64), X, X),
         (lambda x: x + tf.random.normal(tf.shape(x)), (X, X), X),
         (lambda x: tf.clip_by_value(x + keras.random.normal(tf.shape(x)), 0, 4), X, X),
+        (lambda x: tf.where(tf.random.uniform(tf.shape(x)) < 0.3, -1.0, x), X.repeat(6, 0), X.repeat(6, 0)),
         (lambda x: tf.concat([x, -x], 0), (X, X), X),
     ],
-    ids=["scaled", "no targets", "only a cast", "noise", "clipped noise", "two views"],
+    ids=["scaled", "no targets", "only a cast", "noise", "clipped noise", "a mask", "two views"],
 )
 def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepare, test, expected):
     np.testing.assert_allclose(predict(prepare, test), expected)

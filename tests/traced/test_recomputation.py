@@ -255,3 +255,11 @@ def test_the_modules_own_generators_metrics_and_variables_move_once(options):
     history = fit(module := Recomputed(), **options)
     assert history.history["rows"] == [22, 22] and module.calls.numpy() == module.counts.numpy() == 2
     assert_same_run(module, history, plain := Noisy(), fit(plain, **options), 1e-6)
+
+
+def test_numpy_draws_the_same_mask_again_in_an_eager_step():
+    def masked(wrap):
+        mask = layers.Lambda(lambda x: x * np.random.random(5).astype("float32"), output_shape=(5,))
+        return Net(middle=lambda: [wrap(mask)])
+
+    assert_trains_alike(masked, compile="eager")

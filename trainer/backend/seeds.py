@@ -10,7 +10,7 @@ import secrets
 import threading
 import time
 import weakref
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from typing import Any, NamedTuple
 
 import attrs
@@ -184,6 +184,22 @@ def borrowed(*keys: int) -> Iterator[None]:
         with lock:
             reseed(*keys)
         yield
+
+
+def bookmark() -> Callable[[], contextlib.AbstractContextManager[None]]:
+    """Makes contexts in which Python and NumPy repeat the draws that follow now. Only for eager steps, under `lock`."""
+    marked = _get_state()
+
+    @contextlib.contextmanager
+    def rewound() -> Iterator[None]:
+        present = _get_state()
+        _set_state(marked)
+        try:
+            yield
+        finally:
+            _set_state(present)
+
+    return rewound
 
 
 def seed_all(seed: int) -> None:

@@ -48,7 +48,7 @@ class Preparation(NamedTuple):
     is_plain: bool
     """Whether it keeps the rows, draws no noise and changes no state."""
     changes_values: bool
-    """Apart from Gaussian noise, and rows that it appends."""
+    """Apart from Gaussian noise, a mask, and rows that it appends."""
 
 
 def preparation(built: Built, model: keras.Model, batch: Any) -> Preparation | None:
@@ -85,12 +85,13 @@ def _without_spread(draw: Callable, *arguments: Any, **options: Any) -> Any:
 
 
 def _begins_with(tensor: tf.Tensor, source: tf.Tensor) -> bool:
-    """Up to a cast."""
+    """Up to a cast and a mask. Scaling or shifting would leave hardly any value as it was, but for zeros."""
     other = np.ravel(source)
     one = np.ravel(tensor)[: other.size]
     if one.size != other.size or object in (one.dtype, other.dtype):
         return np.array_equal(one, other)
-    return np.allclose(one.astype(float), other.astype(float), rtol=1e-2, atol=1e-6, equal_nan=True)  # For 16 bits.
+    kept = np.isclose(one.astype(float), other.astype(float), rtol=1e-2, atol=1e-6, equal_nan=True)  # For 16 bits.
+    return bool(kept.all() or kept[other != 0].sum() > 0.1 * np.count_nonzero(other))
 
 
 def _before_autocast(model: keras.Model, value: Any) -> Any:

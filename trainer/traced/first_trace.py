@@ -114,7 +114,7 @@ def run(
 
     if eager:
         batch = stream.peek()
-        with built.hardware.scope(), _undone(built):
+        with built.hardware.scope(), _undone(built), tf.summary.record_if(False):
             forward(batch)
         return trace
     with built.hardware.scope():

@@ -14,7 +14,7 @@ from typing import Any, TypeVar
 import keras
 import tensorflow as tf
 
-from trainer.backend import graphs, internals, patching, random_internals, tape_internals
+from trainer.backend import graphs, internals, patching, random_internals, seeds, tape_internals
 from trainer.backend.variables import Backup, raw, unique
 from trainer.model import inventory
 
@@ -79,9 +79,10 @@ class _Call:
         self._masks = [internals.mask_of(tensor) for tensor in self._inputs]  # Attention removes those of its inputs.
         self._held = self._held_tensors()
         self._state = tape_internals.call_state()
-        seeds = self._state["global_seed_generator"] = self._state["global_seed_generator"] or spare_seeds
+        generator = self._state["global_seed_generator"] = self._state["global_seed_generator"] or spare_seeds
+        self._same_draws = seeds.bookmark() if tf.executing_eagerly() else contextlib.nullcontext
         self._snapshots: dict[int, _Snapshot] = {}
-        self._take_snapshots([layers, seeds])
+        self._take_snapshots([layers, generator])
         self._run_again = patching.carried(self._run)
 
     def forward(self) -> Any:
@@ -130,7 +131,7 @@ class _Call:
         given = tf.nest.pack_sequence_as(self._given, leaves, expand_composites=True)
         held = [tensor for tensor in self._held.values() if id(tensor) not in copies]
         sources = _floats(unique([*copies.values(), *held]))
-        with self._rewound(copies):
+        with self._rewound(copies), self._same_draws():
             with tf.GradientTape() as tape:
                 tape.watch(sources)
                 _, results = self._run_again(given, is_first=False)
