@@ -55,6 +55,17 @@ def test_each_hook_is_called_once_across_a_kill():
     assert resumed[2] == fresh(recorded, our_fit)[2]
 
 
+def test_a_finished_stage_leaves_the_next_stages_rows_in_their_file():
+    def script(fit):
+        model, logger = regressor(), callbacks.CSVLogger("log.csv", append=True)
+        fit(model, X, Y, callbacks=[logger])
+        fit(model, X, Y, initial_epoch=1, epochs=4, callbacks=[logger])
+
+    with pytest.warns(UserWarning, match="already finished"):
+        killed_and_resumed(script, 3, checkpoint_every=2)
+    assert [line[0] for line in Path("log.csv").read_text().split()[1:]] == list("0123")
+
+
 def stock(fit):
     model = regressor()
     given = [

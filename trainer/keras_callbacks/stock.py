@@ -118,11 +118,15 @@ class _TensorBoard(Wrapper):
 
 
 class _CSVLogger(Wrapper):
-    """A resumed run drops the rows after its checkpoint, and appends."""
+    """A resumed run drops the rows after its checkpoint, and appends. After a finished run they are a later run's."""
 
     kind = keras.callbacks.CSVLogger
     unsaved = ("append", "append_header", "keys")
     writes_files = True
+
+    def takes_part(self, run: Run, learner: Any) -> bool:
+        self._rewinds = not run.already_finished
+        return super().takes_part(run, learner)
 
     def get_state(self, rename: Rename) -> dict[str, Any]:
         path, keys = self.callback.filename, self.callback.keys
@@ -136,7 +140,7 @@ class _CSVLogger(Wrapper):
     def resume(self, state: dict[str, Any], rename: Rename) -> None:
         logger, appends = self.callback, self.callback.append
         is_the_same_file = masked(logger.filename) == state["path"] and files.exists(logger.filename)
-        if is_the_same_file and files.size(logger.filename) > state["size"]:
+        if self._rewinds and is_the_same_file and files.size(logger.filename) > state["size"]:
             with files.replacing(logger.filename) as scratch:
                 Path(scratch).write_bytes(files.read(logger.filename)[: state["size"]])
         logger.append = True
