@@ -80,10 +80,10 @@ class Monitor(Callback):
         return 1 if is_lower else -1
 
     def _value(self, run: Run) -> float | None:
-        """The value in the row that has just ended. None if it is logged only now and then, and not in this row."""
+        """The value in the row that has just ended. None if only some rows have it, and not this one."""
         if self.monitor in run.metrics:
             return run.metrics[self.monitor]
-        if self.monitor in run.history.history:
+        if self.monitor in run.names or self.monitor in run.history.history:
             return None
         raise self._unknown_name(list(run.metrics))
 

@@ -66,6 +66,11 @@ def test_a_finished_stage_leaves_the_next_stages_rows_in_their_file():
     assert [line[0] for line in Path("log.csv").read_text().split()[1:]] == list("0123")
 
 
+def test_our_monitors_wait_for_the_first_validation():
+    history = our_fit(regressor(sgd(0.0)), **DATA, epochs=9, validation_freq=2, callbacks=[EarlyStopping(patience=1)])
+    assert history.epoch == [0, 1, 2, 3]
+
+
 def stock(fit):
     model = regressor()
     given = [
