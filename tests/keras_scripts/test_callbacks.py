@@ -71,6 +71,12 @@ def test_our_monitors_wait_for_the_first_validation():
     assert history.epoch == [0, 1, 2, 3]
 
 
+def test_a_url_that_a_callback_was_given_is_not_saved():
+    (notifier := callbacks.Callback()).url = "https://example.invalid/ping/s3cr3t"
+    our_fit(regressor(), X, Y, callbacks=[notifier], run_dir="run")
+    assert not any(b"s3cr3t" in path.read_bytes() for path in Path("run").rglob("*") if path.is_file())
+
+
 def stock(fit):
     model = regressor()
     given = [

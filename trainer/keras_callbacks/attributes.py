@@ -3,6 +3,7 @@
 import collections
 import functools
 import itertools
+import re
 from collections.abc import Collection, Mapping
 from typing import Any
 
@@ -41,7 +42,7 @@ class Attributes:
                 state["variables"][name] = list(map(read, variables))
                 continue
             is_unchanged = not self._has_changed(name)
-            if is_unchanged and _size(value) > _FEW:
+            if is_unchanged and _size(value) > _FEW:  # Data or a setting.
                 continue
             try:
                 state["unchanged" if is_unchanged else "changed"][name] = _encoded(value, name)
@@ -149,6 +150,8 @@ def _fingerprint(value: Any) -> Any:
 
 
 def _size(value: Any) -> int:
+    if isinstance(value, str):  # More than a word may hold a secret in a form that masking does not know, as a URL can.
+        return 1 if re.fullmatch(r"[\w ]{0,16}", value) else _FEW + 1
     if isinstance(value, np.ndarray | tf.Tensor):
         return int(np.prod(value.shape))
     if isinstance(value, Mapping):
