@@ -188,7 +188,19 @@ class Callback:
 
 def hook_name(callback: Callback, hook: str) -> str:
     """Such as "Lambda.on_step.thaw". It is the same in every process."""
-    return f"{type(callback).__name__}.{hook}.{getattr(getattr(callback, hook, None), '__name__', '')}"
+    return f"{type(callback).__name__}.{hook}.{'+'.join(_authors(callback, hook))}"
+
+
+def has_hook(callback: Callback, name: str) -> bool:
+    """Whether it runs some of the code that had this `hook_name`."""
+    kind, hook, authors = name.split(".", 2)
+    return kind == type(callback).__name__ and not set(authors.split("+")).isdisjoint(_authors(callback, hook))
+
+
+def _authors(callback: Callback, hook: str) -> list[str]:
+    if isinstance(callback, LoopCallback):
+        return callback.own_members()
+    return [getattr(getattr(callback, hook, None), "__name__", "")]
 
 
 class LoopCallback(Callback):
@@ -199,6 +211,10 @@ class LoopCallback(Callback):
 
     def attach(self, built: Any, learner: Any) -> None:
         """Once in each `fit`, before `set_state`."""
+
+    def own_members(self) -> list[str]:
+        """The classes of the callbacks in it that have a hook of the user's."""
+        return []
 
     def is_due_before_steps(self, run: Run) -> bool:
         return False

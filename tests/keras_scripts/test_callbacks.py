@@ -71,6 +71,21 @@ def test_our_monitors_wait_for_the_first_validation():
     assert history.epoch == [0, 1, 2, 3]
 
 
+def test_a_branch_keeps_trainable_flags_only_with_the_callback_that_set_them():
+    class Freeze(callbacks.Callback):
+        def on_epoch_end(self, epoch, logs=None):
+            if epoch == 0:
+                self.model.layers[0].trainable = False
+
+    def trains(name, *given, **options):
+        our_fit(model := regressor(), X, Y, callbacks=given, run_dir=name, **options)
+        return model.layers[0].trainable
+
+    assert not trains("parent", Freeze())
+    assert not trains("same", Recorder(), Freeze(), epochs=2, start_from="parent")
+    assert trains("without", Recorder(), epochs=2, start_from="parent")
+
+
 def test_a_url_that_a_callback_was_given_is_not_saved():
     (notifier := callbacks.Callback()).url = "https://example.invalid/ping/s3cr3t"
     our_fit(regressor(), X, Y, callbacks=[notifier], run_dir="run")

@@ -5,8 +5,8 @@ from typing import Any
 
 import keras
 
-from trainer.backend.subclassing import is_stock
 from trainer.keras_callbacks.adapter import KerasCallbacks
+from trainer.keras_callbacks.stock import own_hooks
 
 
 def adapted(callbacks: Iterable[Any], **options: Any) -> tuple[Any, ...]:
@@ -23,7 +23,7 @@ def adapted(callbacks: Iterable[Any], **options: Any) -> tuple[Any, ...]:
 def flattened(callbacks: Any) -> list[Any]:
     if isinstance(callbacks, keras.callbacks.CallbackList):
         kind = type(callbacks)
-        if own := [name for name in dir(kind) if name.startswith("on_") and not is_stock(getattr(kind, name))]:
+        if own := own_hooks(kind):
             raise TypeError(
                 f"{kind.__name__}.{own[0]} would never be called, as only the members of a CallbackList are. "
                 "Move it into a keras.callbacks.Callback."

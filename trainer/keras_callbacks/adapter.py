@@ -79,6 +79,9 @@ class KerasCallbacks(LoopCallback):
             self._wrap(self._view.model)
         self._group, self._wrappers = CallbackGroup(self._wrappers, self._view, learner), []
 
+    def own_members(self) -> list[str]:
+        return [type(each).__name__ for each in self.callbacks if stock.own_hooks(each)]
+
     def get_state(self) -> dict[str, Any]:
         return {"place": attrs.asdict(self._position)} | self._group.get_state()
 

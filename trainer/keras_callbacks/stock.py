@@ -10,7 +10,7 @@ import tensorflow as tf
 
 from trainer import traits
 from trainer.backend import callback_internals, compile_internals, files
-from trainer.backend.subclassing import overrides
+from trainer.backend.subclassing import is_stock, overrides
 from trainer.callback import Run
 from trainer.keras_callbacks.attributes import Attributes
 from trainer.masking import masked
@@ -202,6 +202,11 @@ _STOCK = (*_MONITORS, *(special.kind for special in _SPECIAL))
 
 def wrapped(callback: keras.callbacks.Callback) -> Wrapper:
     return next((special for special in _SPECIAL if isinstance(callback, special.kind)), Wrapper)(callback)
+
+
+def own_hooks(owner: Any) -> list[str]:
+    """The names of those that are not Keras's."""
+    return [name for name in dir(owner) if name.startswith("on_") and not is_stock(getattr(owner, name))]
 
 
 def begins_batches(callback: keras.callbacks.Callback) -> bool:

@@ -6,7 +6,7 @@ import attrs
 
 from trainer.backend import files, seeds
 from trainer.backend.workers import Team
-from trainer.callback import hook_name
+from trainer.callback import has_hook
 from trainer.checkpoints import directory, format
 from trainer.checkpoints.store import Checkpoints
 from trainer.model import built
@@ -64,9 +64,7 @@ def _parent(settings: Settings, path: str, team: Team) -> Checkpoint:
 def _branched(saved: format.Saved, settings: Settings) -> format.Saved:
     """Callbacks start afresh: their best values and kept checkpoints are of files that stay with the parent."""
     set_by = (saved.trainable or {}).get("set_by", ())
-    if set_by and not any(
-        hook_name(each, name.split(".")[1]) == name for name in set_by for each in settings.callbacks
-    ):
+    if set_by and not any(has_hook(each, name) for name in set_by for each in settings.callbacks):
         saved = attrs.evolve(saved, trainable=None)  # Without any of those hooks, the flags are those of `build`.
     loop = attrs.evolve(saved.loop, stopped=False, kept_checkpoints={}, points=[], bad_streak=0)
     return attrs.evolve(saved, loop=loop, callbacks={}, absent_callbacks=[], final={}, scored={}, timing={})
