@@ -50,12 +50,13 @@ def test_noise_beside_a_split_by_a_permutation_does_not_split_it_anew():
     assert 30 * history["id"][0] + 10 * history["val_id"][0] == approx(sum(range(40)))
 
 
-def test_inputs_that_are_drawn_with_noisy_targets_are_drawn_again():
+@pytest.mark.parametrize("width", [1, 2])
+def test_inputs_that_are_drawn_with_noisy_targets_are_drawn_again(width):
     firsts = {}
 
     class Synthetic(Ids):
         def data(self, split):
-            x = np.random.normal(size=(30 if split == "train" else 10, 2))
+            x = np.random.normal(size=(30 if split == "train" else 10, width))
             firsts[split] = x[0, 0]
             return x, x.sum(1) + np.random.normal(size=len(x))
 

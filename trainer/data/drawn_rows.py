@@ -29,12 +29,14 @@ def repeated(training: Digests, first_rows: list[np.ndarray]) -> set[int]:
 def may_be_picked(training: Digests, first_rows: list[np.ndarray], redrawn: list[np.ndarray], drawn: set[int]) -> bool:
     """Whether the `drawn` arrays may be mere noise beside examples that a permutation has picked for this split.
 
-    Such examples differ from training's, and change with the seed. So do noisy targets, but those are narrower.
+    Such examples differ from training's, and change with the seed. So do noisy targets, but those are narrower than
+    their inputs, or as wide and after them.
     """
-    width = max(np.size(first_rows[index][0]) for index in drawn)
+    ranks = [(np.size(rows[0]), -index) for index, rows in enumerate(first_rows)]
+    highest = max(ranks[index] for index in drawn)
     return any(
-        np.size(rows[0]) >= width and ours != other and ours[: len(theirs)] != theirs[: len(ours)]
-        for rows, ours, other, theirs in zip(first_rows, digests(first_rows), digests(redrawn), training, strict=False)
+        rank > highest and ours != other and ours[: len(theirs)] != theirs[: len(ours)]
+        for rank, ours, other, theirs in zip(ranks, digests(first_rows), digests(redrawn), training, strict=False)
     )
 
 
