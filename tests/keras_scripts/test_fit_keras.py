@@ -154,6 +154,14 @@ def test_a_loop_that_the_trainer_cannot_take_over_is_reported():
         fit_keras(model, X, Y)
 
 
+def test_a_generator_that_ends_has_the_same_random_batches_after_a_kill():
+    def script(fit):
+        picks = (np.random.permutation(14)[:4] for _ in range(3))
+        return (model := regressor()), fit(model, ((X[rows], Y[rows]) for rows in picks), epochs=3, seed=1)
+
+    assert_alike(killed_and_resumed(script, 5, checkpoint_every=4), fresh(script, our_fit), 0)
+
+
 def test_a_generator_that_ends_is_read_again():
     def batches():
         x = np.zeros((7, 3), "float32")

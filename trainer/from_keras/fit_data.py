@@ -1,5 +1,6 @@
 """The arguments of `Model.fit` that describe data, as the splits of a module."""
 
+import contextlib
 import math
 import numbers
 import types
@@ -11,7 +12,7 @@ import numpy as np
 import tensorflow as tf
 
 from trainer import arguments
-from trainer.backend import compile_internals
+from trainer.backend import compile_internals, seeds
 from trainer.from_keras import batches
 
 _MOST_KEPT_BYTES = 256 << 20
@@ -61,10 +62,18 @@ class _Replayed:
         self._generator = generator
         self._kept: list[Any] = []
         self._bytes = 0
+        self._draws: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def __call__(self) -> Iterator[Any]:
+        """A resumed run reads the rest of the first pass in a later call, where it must draw the same numbers."""
+        is_later = bool(self._kept)
         yield from list(self._kept)
-        for batch in map(batches.without_nones, self._generator):
+        while True:
+            with self._draws() if is_later else contextlib.nullcontext():
+                batch = next(map(batches.without_nones, self._generator), None)
+                self._draws = seeds.bookmark()
+            if batch is None:
+                return
             if self._bytes <= _MOST_KEPT_BYTES:
                 self._keep(batch)
             yield batch
