@@ -80,7 +80,7 @@ class Seeker:
             self._differs(
                 f"{self.source.name} has resumed at the right place, but the batch there is not the one that the "
                 "stopped run had. The data has changed, or it has randomness that does not follow from the seed and "
-                "the epoch."
+                "the epoch. If it only reads something that a hook has changed since that batch, no harm is done."
             )
         self.reader.run(lambda: self._read_to(place))
         self.begin_pass(place.passes)
