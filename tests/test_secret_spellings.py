@@ -12,6 +12,7 @@ FORMS = [
     f"gsk_{KEY}",
     f"wandb_v1_{KEY}",
     f"me:{KEY}@tcp(host:3306)/db",
+    f"https://api.telegram.org/bot12345:{KEY}/sendMessage",
     f"curl -u me:{KEY} host",
     f"https://host/?a=1&amp;sig={KEY}",
     [["Authorization", f"{KEY}1"]],

@@ -212,6 +212,9 @@ class LoopCallback(Callback):
     def attach(self, built: Any, learner: Any) -> None:
         """Once in each `fit`, before `set_state`."""
 
+    def check_parent(self, state: dict[str, Any] | None) -> None:
+        """For a branch, in place of `set_state`. It gets what the parent's callback of this class had saved."""
+
     def own_members(self) -> list[str]:
         """The classes of the callbacks in it that have a hook of the user's."""
         return []

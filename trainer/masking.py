@@ -40,7 +40,7 @@ _FORMS = re.compile(
     r"(?=[\w.-]{0,200}?[A-Z\d])(?=[\w.-]{0,200}?[A-Za-z\d]{12})[\w.-]{16,}"
     r"|(\b(?:AKIA|ASIA))[A-Z\d]{16,}"
     r"|(\b(?:[Bb]earer|Basic) )(?=[\w.~+/-]{0,200}?(?:[\d=]|\w[A-Z]))[\w.~+/=-]{6,}"
-    r"|(hooks\.slack\.com/services/|discord\.com/api/webhooks/)\S+"
+    r"|(hooks\.slack\.com/services/|discord\.com/api/webhooks/|api\.telegram\.org/bot)\S+"
     r"|([?&;](?i:key|sig|signature|x-amz-signature|x-goog-signature)=)[^&#\s'\"]+"
     r"|(\b[\w.-]{1,64}:)[^\s@]{1,512}(?=@tcp\()|((?<!\S)(?:-u|--user) +[\w.@-]{1,64}:)\S*[A-Za-z]\S*"
     r"|(-----BEGIN [A-Z ]{0,20}PRIVATE KEY-----)[\s\S]+"

@@ -26,7 +26,7 @@ from keras_scripts.twins import (
 from pytest import approx
 
 from callbacks import BestModel
-from trainer import History, Module, Trainer, fit_keras
+from trainer import History, Module, Trainer, TrainerWarning, fit_keras
 from trainer.backend import devices
 
 DATASET = tf.data.Dataset.from_tensor_slices((X, Y)).batch(7)
@@ -459,3 +459,24 @@ def test_habits_get_an_error_that_names_our_way():
     for name, ours in {"min_lr": "min_rate", "fast_dev_run": "check", "num_sanity_val_steps": "check"}.items():
         with pytest.raises(TypeError, match=ours):
             Trainer(**{name: 1})
+
+
+def test_a_rate_that_is_changed_before_a_resume_wins_over_a_hooks():
+    def rates(model, epochs):
+        halving = keras.callbacks.LearningRateScheduler(lambda epoch, rate: rate / 2)
+        return our_fit(model, X, Y, epochs=epochs, callbacks=[halving], run_dir="run").history["learning_rate"]
+
+    assert rates(model := regressor(keras.optimizers.SGD(0.08)), 1) == pytest.approx([0.04])
+    assert rates(model, 2) == pytest.approx([0.04, 0.02])  # As in a notebook: its optimizer now holds 0.04.
+    assert rates(regressor(keras.optimizers.SGD(0.08)), 3) == pytest.approx([0.04, 0.02, 0.01])
+    with pytest.warns(TrainerWarning, match="schedule has changed"):
+        assert rates(regressor(keras.optimizers.SGD(0.1)), 4) == pytest.approx([0.04, 0.02, 0.01, 0.05])
+
+
+def test_a_branch_numbers_its_epochs_as_its_parent_did():
+    our_fit(regressor(), X, Y, epochs=4, initial_epoch=2, run_dir="a")
+    options = {"epochs": 6, "run_dir": "b", "start_from": "a/from-epoch-2"}
+    for wrong in (0, 4):
+        with pytest.raises(ValueError, match=f"initial_epoch=2, and not {wrong}"):
+            our_fit(regressor(), X, Y, initial_epoch=wrong, **options)
+    assert our_fit(regressor(), X, Y, initial_epoch=2, **options).epoch == [4, 5]

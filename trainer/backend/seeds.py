@@ -187,7 +187,7 @@ def borrowed(*keys: int) -> Iterator[None]:
 
 
 def bookmark() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes contexts in which Python and NumPy repeat the draws that follow now. Only for eager steps, under `lock`."""
+    """Makes contexts in which Python and NumPy repeat the draws that follow now. The RNGs must be the caller's own."""
     marked = _get_state()
 
     @contextlib.contextmanager

@@ -125,7 +125,10 @@ def _resume(parts: Parts, saved: format.Saved) -> None:
     run.already_finished = progress.is_done
     parts.trainable, parts.scored = saved.trainable, saved.scored
     parts.unmoved.set_state(saved.unmoved)
-    parts.callback_states.set_state(saved.callbacks, saved.absent_callbacks)
+    if parts.resumes:
+        parts.callback_states.set_state(saved.callbacks, saved.absent_callbacks)
+    else:  # A branch's callbacks start afresh, as their best values are of files that stay with the parent.
+        progress.loop_callback.check_parent(saved.callbacks.get(f"{type(progress.loop_callback).__name__}-0"))
     parts.stopwatch.earlier = run.history.timing = saved.timing
     if run.already_finished:
         parts.final = saved.final

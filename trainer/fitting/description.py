@@ -109,5 +109,6 @@ def already_finished(run: Run, length: Length, changes: str) -> str:
         message += f" That is past max_steps={length.max_steps}."
     if changes:
         message += f" Its results are not those of the present settings: {changes}."
-    way_on = "A callback stopped it; use" if run.stopped else "Raise max_epochs or max_steps to extend it, or use"
-    return f"{message} {way_on} a new run_dir to start again."
+    if run.stopped:
+        return f"{message} A callback stopped it. Use a new run_dir to start again, and with start_from to go on."
+    return f"{message} Raise max_epochs or max_steps to extend it, or use a new run_dir to start again."

@@ -23,7 +23,7 @@ def check(parts: Parts, origin: Origin) -> None:
     if origin.is_branch and progress.is_last_step:
         raise ValueError(
             f"start_from is at step {parts.run.step}, after {parts.run.epoch} epochs, so the branch has nothing to "
-            "train. Its max_steps and max_epochs count from the parent's start: raise them."
+            "train. Its limits of steps and epochs count from the parent's start: raise them."
         )
     if not parts.resumes:
         caveats = [caveat for stream in reversed(parts.streams.values()) for caveat in stream.caveats()]

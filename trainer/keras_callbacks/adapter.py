@@ -90,6 +90,14 @@ class KerasCallbacks(LoopCallback):
         self._set_batch(self._position.batch)
         self._group.set_state(state)
 
+    def check_parent(self, state: dict[str, Any] | None) -> None:
+        first = state["place"]["first_epoch"] if state else 0
+        if self._given_params and first != self._initial_epoch:
+            raise ValueError(
+                "A branch counts on from its parent's epochs, and `epochs` includes those. So give it the parent's "
+                f"initial_epoch={first}, and not {self._initial_epoch}."
+            )
+
     def on_start(self, run: Run) -> None:
         model, length = self._view.model, self._learner.length
         epochs = length.max_epochs or math.ceil((length.steps or 1) / (length.epoch_steps or math.inf)) or 1

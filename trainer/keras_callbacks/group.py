@@ -53,12 +53,12 @@ class CallbackGroup:
             if id(each.callback) not in self._states:
                 self._states[id(each.callback)] = each.get_state(self._view.saved_name)
         states = _Copied({key: self._states[id(each.callback)] for key, each in self._wrappers.items()})
-        return {"rates": dict(self.rates.assigned), "callbacks": states}
+        return {"rates": dict(self.rates.assigned), "given_rates": self.rates.given, "callbacks": states}
 
     def set_state(self, state: dict[str, Any]) -> None:
         """The callbacks get their states in `begin`."""
-        self.rates.assigned, self._saved = state["rates"], state["callbacks"]
-        self.rates.apply()
+        self._saved = state["callbacks"]
+        self.rates.resume(state["rates"], state.get("given_rates", {}))
 
     def begin(self, run: Run, params: dict[str, Any]) -> None:
         self._wrappers = {key: each for key, each in self._wrappers.items() if each.takes_part(run, self._learner)}

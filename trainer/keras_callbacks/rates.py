@@ -19,6 +19,18 @@ class RateLink:
         self._learner, self._uses_own_optimizer = learner, uses_own_optimizer
         self.assigned: dict[str, float] = {}
         """The constant rates that hooks have set, by the index of their optimizer."""
+        rates = enumerate(member.rates for member in learner.optimizers.members)
+        self.given = {str(place): float(each.block(0, 1, 0)[0]) for place, each in rates if each.is_constant}
+        """Those that the user asked for."""
+
+    def resume(self, assigned: dict[str, float], given: dict[str, float]) -> None:
+        """A rate that the user has changed since wins. An optimizer that has just been trained holds the hook's."""
+        for place, rate in assigned.items():
+            if place not in given:
+                self.assigned[place] = rate
+            elif np.isclose(self.given.get(place, np.nan), [given[place], rate], atol=0).any():
+                self.assigned[place], self.given[place] = rate, given[place]
+        self.apply()
 
     def apply(self) -> None:
         """After a resume, and whenever the optimizers may have been made anew."""

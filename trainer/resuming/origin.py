@@ -56,18 +56,18 @@ def _parent(settings: Settings, path: str, team: Team) -> Checkpoint:
     if checkpoint is None:
         raise FileNotFoundError(
             f"start_from={source!r} holds no checkpoint. Give the run_dir of a run that has saved, or a checkpoint's "
-            "folder."
+            "folder. A fit_keras with initial_epoch=n saves in from-epoch-n under its run_dir."
         )
     return checkpoint._replace(saved=_branched(checkpoint.saved, settings))
 
 
 def _branched(saved: format.Saved, settings: Settings) -> format.Saved:
-    """Callbacks start afresh: their best values and kept checkpoints are of files that stay with the parent."""
+    """Without what belongs to the parent alone, such as the checkpoints that its callbacks keep."""
     set_by = (saved.trainable or {}).get("set_by", ())
     if set_by and not any(has_hook(each, name) for name in set_by for each in settings.callbacks):
         saved = attrs.evolve(saved, trainable=None)  # Without any of those hooks, the flags are those of `build`.
     loop = attrs.evolve(saved.loop, stopped=False, kept_checkpoints={}, points=[], bad_streak=0)
-    return attrs.evolve(saved, loop=loop, callbacks={}, absent_callbacks=[], final={}, scored={}, timing={})
+    return attrs.evolve(saved, loop=loop, final={}, scored={}, timing={})
 
 
 def _check_no_other_was_restored(module: Module, newest: Checkpoint, path: str) -> None:
