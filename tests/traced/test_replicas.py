@@ -9,6 +9,7 @@ from helpers import (
     Everything,
     Mean,
     Net,
+    OneWeight,
     Rate,
     assert_same_run,
     curves,
@@ -337,3 +338,48 @@ def test_long_rows_do_not_overflow_float16(devices):
 
     fit(module := Tokens(np.ones((2, 64, 1))), precision="mixed_float16", optimizer=sgd(), devices=devices)
     assert weights(module) == [1]
+
+
+def test_loss_may_change_its_batch():
+    class Halved(Mean):
+        def loss(self, batch, training):
+            batch["y"] /= 2
+            return tf.reduce_mean(super().loss(batch.pop("y"), training))
+
+    fit(module := Halved({"y": np.array([2.0, 6.0])}), optimizer=sgd(0.5), batch_size=1, accumulate=2)
+    assert module.w == approx(2)
+
+
+@pytest.mark.parametrize("flatten", [lambda values, y: values[y > 0], lambda values, y: tf.reshape(values, [-1])])
+def test_an_added_loss_is_a_mean_over_the_rows_beside_flattened_tokens(flatten):
+    class Adding(OneWeight):
+        def call(self, y):
+            self.add_loss(-self.w * tf.reduce_mean(y))
+            return super().call(y)
+
+    class Tokens(Mean):
+        def build(self):
+            return Adding()
+
+        def loss(self, batch, training):
+            return flatten(0 * self.model(batch), batch)
+
+    def batches():
+        return tf.data.Dataset.from_generator(
+            lambda: [[[1.0]], [[3.0, 3.0, 3.0]]], output_signature=tf.TensorSpec([1, None])
+        )
+
+    fit(module := Tokens(batches), optimizer=sgd(), accumulate=2)
+    assert module.w == approx((1 + 3) / 2)
+
+
+def test_a_loss_that_selects_its_tokens_is_right_and_not_doubted():
+    class Selecting(Mean):
+        def build(self):
+            return keras.Sequential([keras.Input((2,)), keras.layers.Embedding(3, 1, "zeros", mask_zero=True)])
+
+        def loss(self, batch, training):
+            return -self.model(batch)[batch != 0]
+
+    fit(module := Selecting(np.array([[1, 0], [2, 2]])), optimizer=sgd(), devices=2)
+    assert weights(module) == approx([0, 1 / 3, 2 / 3])

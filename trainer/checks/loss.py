@@ -10,7 +10,7 @@ from trainer.backend import graphs, internals
 from trainer.backend.subclassing import is_stock
 from trainer.checks.watching import Seen
 from trainer.traced.first_trace import Trace
-from trainer.traced.values import tensors_of
+from trainer.traced.values import is_selection, tensors_of
 from trainer.weighted import Weighted, terms_of
 
 _ELEMENTWISE = {"AddV2", "Equal", "Mul", "NotEqual", "RealDiv", "SquaredDifference", "Sub"}
@@ -76,7 +76,8 @@ def penalties(trace: Trace, seen: Seen, losses: Sequence[str]) -> Iterator[str]:
 
 
 def unmasked_padding(trace: Trace, seen: Seen, models: list[Any], losses: Sequence[str]) -> Iterator[str]:
-    is_weighted = any(isinstance(term.value, Weighted) for name in losses for term in terms_of(trace.result[name]))
+    values = [term.value for name in losses for term in terms_of(trace.result[name])]
+    is_weighted = any(isinstance(value, Weighted) or is_selection(value) for value in values)
     if not is_weighted and _is_padded(models, seen):
         yield (
             "The model's output has steps that a Keras mask hides, but the loss is not Weighted, so padding counts in "

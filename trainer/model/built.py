@@ -82,6 +82,12 @@ class Built:
         return unique(weight for model in self.models.values() for weight in model.weights)
 
     @property
+    def statistics(self) -> list[keras.Variable]:
+        """Those of `BatchNormalization`, which any call with training=True moves."""
+        layers = [layer for layer in self.layers if isinstance(layer, keras.layers.BatchNormalization)]
+        return [weight for layer in layers for weight in layer.non_trainable_weights]
+
+    @property
     def metrics(self) -> dict[str, keras.Metric]:
         """The metrics of the module and of its layers, each under the name of its attribute."""
         if (own := self.traits.own_metrics) is not None:
@@ -124,7 +130,11 @@ class Built:
         return self.traits.strategy is not None and len(self.hardware.team.names) == 1
 
     def call(self, function: Callable, *arguments: Any, **options: Any) -> Any:
-        """Runs the user's code under the module's policy and seeds. Both are thread-local in Keras."""
+        """Runs the user's code under the module's policy and seeds. Both are thread-local in Keras.
+
+        The code gets dicts and lists of its own, so it may change them, as `batch.pop("label")` does.
+        """
+        arguments = tf.nest.map_structure(lambda leaf: leaf, arguments)
         if self.autograph and not tf.executing_eagerly():
             function = internals.with_autograph(function)
         policy = keras.config.dtype_policy()

@@ -14,7 +14,7 @@ from trainer.data.stream import rows
 from trainer.traced import corrections
 from trainer.traced.float64 import Narrowing
 from trainer.traced.penalties import Penalties
-from trainer.traced.values import flat, read
+from trainer.traced.values import flat, is_selection, read
 from trainer.weighted import Term, Weighted, terms_of
 
 _LEAST_WEIGHT = 1e-20  # Too small to show beside any real weight.
@@ -99,7 +99,7 @@ class Objective:
                 sums[name] = [sums[name][0]._replace(doubtful=_differ_in_rows(batch), doubt=_UNEVEN)]
         for name, of_weights, of_rows in self.penalties.still_to_add(sums):
             # The first trace decides, as it has the loosest shapes and all must have the same terms.
-            if self._weighs_rows_alike.setdefault((name, training), _weighs_rows_alike(values[name])):
+            if self._weighs_rows_alike.setdefault((name, training), _weighs_rows_alike(values[name], batch)):
                 of_weights, of_rows = of_rows + of_weights, []
             sums[name] = _with_penalties(sums[name], of_weights, of_rows, batch, training)
         return sums
@@ -121,11 +121,14 @@ def _added_up(penalties: list[Any]) -> tf.Tensor:
     return tf.add_n([tf.reduce_sum(tf.cast(penalty, sum_dtype())) for penalty in penalties])
 
 
-def _weighs_rows_alike(value: Any) -> bool:
+def _weighs_rows_alike(value: Any, batch: Any) -> bool:
     first = terms_of(value)[0].value
-    if not isinstance(first, tf.Tensor) or first.shape.rank is None:
+    if not isinstance(first, tf.Tensor) or first.shape.rank is None or is_selection(first):
         return False
-    return first.shape.rank == 0 or first.shape[1:].is_fully_defined()
+    if first.shape.rank == 0:
+        return True
+    shaped = [first] if first.shape[0] is not None else [first, *tf.nest.flatten(batch)]  # It may be flattened.
+    return all(each.shape[1:].is_fully_defined() for each in shaped)
 
 
 def _sum_of_term(term: Term, batch: Any) -> Sum:

@@ -6,7 +6,7 @@ from typing import Any
 import keras
 import tensorflow as tf
 
-from trainer.backend import internals
+from trainer.backend import graphs, internals
 from trainer.backend.variables import sum_dtype
 from trainer.weighted import SumOfMeans, Term, Weighted, terms_of
 
@@ -23,6 +23,13 @@ def tensors_of(value: Any) -> list[tf.Tensor]:
 
 def flat(tensor: Any) -> tf.Tensor:
     return tensor.flat_values if isinstance(tensor, tf.RaggedTensor) else tensor
+
+
+def is_selection(value: Any) -> bool:
+    """Whether a mask picks its elements, as in `losses[tokens != 0]`, so that some rows have more than others."""
+    if not tf.is_symbolic_tensor(value) or not value.shape.rank or value.shape[0] is not None:
+        return False
+    return any(tensor.op.type == "Where" for tensor in graphs.ancestors([value]).values())
 
 
 def _checked(name: Any, value: Any) -> Any:
