@@ -77,3 +77,24 @@ def test_predict_says_what_it_cannot_do():
         trainer().predict(module, [1.0], model="a", call=abs)
     with pytest.raises(ValueError, match="has one model"):
         trainer().predict(module, [1.0], model="a")
+
+
+def test_only_training_moves_batch_statistics():
+    class AlwaysTraining(Mean):
+        def build(self):
+            return keras.Sequential([keras.Input((1,)), keras.layers.BatchNormalization(momentum=0.5)])
+
+        def loss(self, batch, training):
+            return self.model(batch, training=True)
+
+    fit(module := AlwaysTraining(np.array([[1.0], [3.0]]), np.array([[50.0], [70.0]])))
+    trainer().predict(module, "val", call=lambda batch: module.model(batch, training=True))
+    assert module.model.layers[0].moving_mean.numpy() == pytest.approx([0.5 * 2])
+
+
+def test_predict_never_traces_the_function_of_an_earlier_call():
+    fit(module := Mean([1.0]), compile="eager")
+    rows, factors = np.arange(7, dtype="float32"), [2.0]
+    trainer(batch_size=4).predict(module, rows[:4], call=lambda batch: batch * factors[0])
+    factors[0] = 3.0
+    np.testing.assert_array_equal(trainer(batch_size=4).predict(module, rows, call=lambda batch: batch * 2.0), rows * 2)

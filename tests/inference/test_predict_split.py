@@ -4,7 +4,7 @@ import keras
 import numpy as np
 import pytest
 import tensorflow as tf
-from helpers import Mean, fit, sgd, trainer
+from helpers import Mean, OneWeight, fit, sgd, trainer
 
 from trainer import TrainerWarning
 
@@ -73,3 +73,29 @@ def test_a_split_that_shuffles_is_told():
     fit(module := Mean([1.0], val=lambda: tf.data.Dataset.range(6, output_type=tf.float32).shuffle(6).batch(2)))
     with pytest.warns(TrainerWarning, match="predictions are in an order"):
         trainer().predict(module, "val")
+
+
+@pytest.mark.parametrize(
+    ("train", "test", "prepare"),
+    [
+        ({"x": X, "y": X}, {"x": X}, lambda batch: (batch.pop("y"), batch["x"] / 4)[1]),
+        ((X, X, X), (X, X), lambda batch: (batch[2], (batch[0] + batch[1]) / 8)[1]),
+        ((X, X), X, lambda batch: (batch[1], batch[0] / 4)[1]),
+    ],
+    ids=["a dict", "a flat tuple", "by index"],
+)
+def test_inputs_are_prepared_wherever_the_targets_are_missing(train, test, prepare):
+    class Shifted(OneWeight):
+        def call(self, x):
+            return x + self.w
+
+    class Prepared(Mean):
+        def build(self):
+            return Shifted()
+
+        def loss(self, batch, training):
+            return self.model(prepare(batch))
+
+    fit(module := Prepared(train), optimizer=sgd(0.0), compile="eager")
+    module.splits["test"] = test
+    np.testing.assert_allclose(trainer().predict(module, "test"), X / 4)

@@ -33,9 +33,9 @@ class Evaluator:
         self._team, self._layout = built.hardware.team, Layout(trace.sums)
         self._recurrent = [layer for layer in built.layers if isinstance(layer, keras.layers.RNN) and layer.stateful]
         self._metric_variables = [variable for metric in trace.metrics.values() for variable in metric.variables]
-        # A pass must leave the training metrics, the next dropout masks and a stateful RNN as they were.
+        # A pass must leave the training metrics, the next dropout masks, statistics and a stateful RNN as they were.
         preserved = [variable for variable in built.variables().values() if is_seed(variable) or is_total(variable)]
-        preserved += self._metric_variables
+        preserved += self._metric_variables + trace.written(built.statistics)
         preserved += [state for layer in self._recurrent for state in tf.nest.flatten(layer.states or [])]
         self._preserved = unique(preserved)
         self.blocks = forward.evaluating(built, setup.objective, trace, self._layout, setup.settings.compile)

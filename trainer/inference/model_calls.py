@@ -17,6 +17,8 @@ from trainer.traced import inference_mode
 
 Arguments = dict[int | str, Any]
 """Those of a call, by position or keyword."""
+Pad = Callable[[Any, Any], Any]
+"""Takes a batch and a value, and puts that where the batch lacks targets and weights."""
 
 
 class _Reached(BaseException):
@@ -43,8 +45,8 @@ def arguments_from_loss(built: Built, model: keras.Model, batch: Any, training: 
 class Preparation(NamedTuple):
     """What `loss` does to a split's inputs before it calls the model."""
 
-    lacking: int | None
-    """How many of targets and weights `padded` must add for `loss` to get that far. None if it reads them first."""
+    pad: Pad | None
+    """What a batch needs for `loss` to get that far. None if `loss` reads the missing targets first."""
     is_plain: bool
     """Whether it keeps the rows, draws no noise and changes no state."""
     changes_values: bool
@@ -53,31 +55,42 @@ class Preparation(NamedTuple):
 
 def preparation(built: Built, model: keras.Model, batch: Any) -> Preparation | None:
     """None if `loss` cannot be run as far as the model."""
-    given = tf.nest.flatten(batch, expand_composites=True)
-    tries = [*((count, padded(batch, count)) for count in range(3)), (None, (batch,) * 2), (None, (batch,) * 3)]
+    given = list(filter(tf.is_tensor, tf.nest.flatten(batch)))
+    sources, size = tf.nest.flatten(batch, expand_composites=True), int(rows(given))
+    keys: list[Any] = []
+    pads: list[Pad] = [lambda x, y: x, lambda x, y: (x, y), lambda x, y: (x, y, y)]
+    if type(batch) is tuple:
+        pads += [lambda x, y: (*x, y), lambda x, y: (*x, y, y)]
     state = [variable for variable in built.variables().values() if not variable.trainable]
-    for lacking, whole in tries:
-        with (
-            contextlib.suppress(Exception),  # As for a split that has no targets.
-            built.hardware.scope(),
-            Backup(state) as before,
-            random_internals.stateless_ops(),
-            patching.wrapped(tf.random, "stateless_normal", _without_spread),
-            patching.wrapped(tf.random.Generator, "normal", _without_spread),
-            inference_mode.by_default(),
-        ):
-            inputs = tf.nest.flatten(list(arguments_from_loss(built, model, whole).values()))
-            tensors = list(filter(tf.is_tensor, inputs))
-            keeps_rows = int(rows(tensors[0])) == int(rows(list(filter(tf.is_tensor, tf.nest.flatten(batch)))))
-            leaves = tf.nest.flatten(tensors, expand_composites=True)
-            keeps_values = all(any(_begins_with(leaf, source) for source in given) for leaf in leaves)
-            return Preparation(lacking, keeps_rows and not before.changed(), not keeps_values)
-    return None
-
-
-def padded(batch: Any, count: int) -> Any:
-    """With None, so that a `loss` whose inputs depend on the targets raises."""
-    return (batch, *[None] * count) if count else batch
+    first = None
+    for target in (None, given[0], tf.zeros([size], tf.int32)):  # With None, inputs that depend on the targets raise.
+        for pad in pads:
+            try:
+                with (
+                    built.hardware.scope(),
+                    Backup(state) as before,
+                    random_internals.stateless_ops(),
+                    patching.wrapped(tf.random, "stateless_normal", _without_spread),
+                    patching.wrapped(tf.random.Generator, "normal", _without_spread),
+                    inference_mode.by_default(),
+                ):
+                    arguments = arguments_from_loss(built, model, pad(batch, target))
+                    tensors = list(filter(tf.is_tensor, tf.nest.flatten(list(arguments.values()))))
+                    keeps_rows, keeps_state = int(rows(tensors[0])) == size, not before.changed()
+                leaves = tf.nest.flatten(tensors, expand_composites=True)
+                keeps_values = all(any(_begins_with(leaf, source) for source in sources) for leaf in leaves)
+            except Exception as error:
+                if isinstance(error, KeyError) and isinstance(batch, dict) and not set(error.args) <= set(keys):
+                    keys.extend(error.args)
+                    pads.append(lambda x, y: dict.fromkeys(keys, y) | x)
+                continue
+            found = Preparation(pad if target is None else None, keeps_rows and keeps_state, not keeps_values)
+            if keeps_rows:
+                return found
+            first = first or found  # `batch[0]` may have taken a row for the inputs.
+        if first:
+            break
+    return first
 
 
 def _without_spread(draw: Callable, *arguments: Any, **options: Any) -> Any:

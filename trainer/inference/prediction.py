@@ -43,16 +43,16 @@ class Predictor:
         found = model_calls.preparation(built, model, stream.peek()) if call is None and is_split else None
 
         def as_in_loss(batch: Any) -> Any:
-            whole = model_calls.padded(batch, (found and found.lacking) or 0)
+            whole = found.pad(batch, None) if found and found.pad else batch
             return model_calls.call(model, model_calls.arguments_from_loss(built, model, whole))
 
-        if found and found.is_plain and found.lacking is not None:
+        if found and found.is_plain and found.pad:
             ways = [as_in_loss] if found.changes_values else [as_in_loss, *ways]
         elif call is None and is_split:
             ways.append(as_in_loss)
         way, self.trace = _first_that_traces(built, ways, stream, compile == "eager")
         if found and found.changes_values and way is not as_in_loss:
-            if found.lacking is not None:
+            if found.pad:
                 raise ValueError(_NOISY)
             warn(_UNPREPARED)
         outputs = tf.nest.flatten(self.trace.result)
@@ -60,6 +60,7 @@ class Predictor:
             raise TypeError("predict needs outputs that are dense tensors with rows. Call module.model for others.")
         self.blocks = forward.predicting(built, functools.partial(built.call, way), self.trace, compile)
         self._seeds = [variable for variable in built.variables().values() if is_seed(variable)]
+        self._statistics = self.trace.written(built.statistics)
         self._seed_values: list[tf.Tensor] = []
         self._warns_of_nan = any(map(tables.is_plain, built.layers))
 
@@ -94,7 +95,7 @@ class Predictor:
         return one_pass(self._stream, self._built.hardware.team, Pace(), most)
 
     def _run(self, page: Page) -> list[np.ndarray]:
-        with Backup(self._seeds):
+        with Backup(self._seeds + self._statistics):
             for seed, value in zip(self._seeds, self._seed_values, strict=True):
                 seed.assign(value)
             outputs = self.blocks.run(page)

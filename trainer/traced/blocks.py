@@ -39,7 +39,7 @@ class Blocks:
         """
         self._hardware = hardware
         self._replicas = replicas
-        self._body = body
+        self.body = body
         self._outputs = outputs
         self._whole = whole
         self._at_once = at_once
@@ -133,7 +133,7 @@ class Blocks:
 
     def _work(self, form: Form) -> Work:
         xla = self.mode == "xla" and not self._is_whole(form)
-        return lambda shares, line: self._body(shares, line, xla)
+        return lambda shares, line: self.body(shares, line, xla)
 
     def _traced(self, page: Page, plan: np.ndarray | None, work: Work) -> Callable:
         whole = self._is_whole(page.form)
@@ -152,7 +152,7 @@ class Blocks:
         """A whole step that is traced once, and that XLA compiles for each shape of batch. It raises if XLA cannot."""
 
         def step(batch: Any, line: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
-            return self._body(self._replicas.shares(batch)[0], line, False)
+            return self.body(self._replicas.shares(batch)[0], line, False)
 
         line = tf.TensorSpec.from_tensor(self._arguments(page, plan)[1][0])
         compiled = tf.function(step, jit_compile=True, autograph=False).get_concrete_function(page.form.spec, line)

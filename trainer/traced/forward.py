@@ -86,6 +86,7 @@ def _blocks(
     if blocks is None:
         at_once = built.hardware.batches_at_once if graphs.only_reads(trace.graph) else 1
         blocks = Blocks(built.hardware, replicas, body, outputs, mode, at_once=at_once)
+    blocks.body = body  # For a new form of page. What the earlier body reads may have changed since.
     built.traced[key] = blocks  # The dict's order is that of last use.
     if len(built.traced) > _CACHED_LOOPS:
         del built.traced[next(iter(built.traced))]
