@@ -16,7 +16,7 @@ _LARGEST_KEPT_BLOCK = 32 << 20  # glibc allows no more.
 
 @functools.cache
 def keep_freed_memory() -> None:
-    """For the rest of the process, unless the user has tuned `malloc`."""
+    """Raises glibc's mmap and trim thresholds for the whole process, unless the user has tuned `malloc`."""
     is_tuned = any(name.startswith("MALLOC_") and "THRESHOLD" in name for name in os.environ)
     if platform.libc_ver()[0] != "glibc" or is_tuned or "glibc.malloc" in os.environ.get("GLIBC_TUNABLES", ""):
         return

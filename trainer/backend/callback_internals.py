@@ -6,7 +6,7 @@ import keras
 
 
 def restored_epoch(model: keras.Model) -> int | None:
-    """Where `BackupAndRestore` has told `fit` to go on from. Reading it clears it."""
+    """Returns and clears the epoch from which `BackupAndRestore` told `fit` to resume."""
     epoch, model._initial_epoch = model._initial_epoch, None
     return epoch
 
@@ -21,11 +21,11 @@ TENSORBOARD_PROFILER_STATE = ("_profiler_started", "_is_tracing")
 
 
 def profiles(tensorboard: keras.callbacks.TensorBoard) -> bool:
-    """It keeps `profile_batch` under no public name."""
+    """Whether `profile_batch` is on. The callback has no public attribute for that."""
     return tensorboard._should_trace
 
 
 def settle_monitor(callback: Any) -> None:
-    """Has a monitoring callback choose between min and max, which it otherwise does at its first epoch's end."""
+    """Resolves a monitoring callback's mode to min or max now, rather than at the end of its first epoch."""
     if callback.monitor_op is None:
         callback._set_monitor_op()

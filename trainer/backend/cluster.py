@@ -23,7 +23,7 @@ _ALONE = "For a process that is to run alone, set TF_CONFIG={}."
 
 
 def find() -> Cluster | None:
-    """None for a process that runs alone."""
+    """The cluster that TF_CONFIG or Slurm describes, or None for a single process."""
     text = os.environ.get("TF_CONFIG")
     return cluster_config.from_tf_config(text) if text and _FROM_SLURM not in text else slurm.cluster()
 
@@ -36,7 +36,7 @@ def is_slurm_step() -> bool:
 
 def export_slurm_step() -> None:
     """Sets TF_CONFIG, for a script that makes a `MultiWorkerMirroredStrategy()` of its own."""
-    with contextlib.suppress(ValueError, OSError):  # Joining raises it again.
+    with contextlib.suppress(ValueError, OSError):  # `join` raises the same error later.
         if step := slurm.cluster():
             task = {"type": step.job, "index": step.task}
             os.environ["TF_CONFIG"] = json.dumps({"cluster": step.jobs, "task": task, _FROM_SLURM: True})
@@ -50,7 +50,7 @@ def size() -> int:
 
 @functools.cache
 def join() -> Any:
-    """The strategy, once every worker has started."""
+    """Waits for every worker to start, and returns their `MultiWorkerMirroredStrategy`."""
     cluster = find()
     assert cluster is not None
     cluster_internals.call_before_runtime_starts(None)
@@ -66,7 +66,7 @@ def join() -> Any:
     _wait_for_the_others(cluster)
     try:
         strategy = _connect(cluster)
-        workers.Team(strategy).gather(None, "the start")  # Only the first collective would hang on a worker that left.
+        workers.Team(strategy).gather(None, "the start")  # Only the first collective can hang on a dead worker.
     except tf.errors.OpError as error:
         raise workers.lost(f"The workers {cluster.addresses} could not connect: {error.message[:1000]}") from error
     finally:
@@ -75,7 +75,7 @@ def join() -> Any:
 
 
 def take_back_sigterm() -> None:
-    """On joining a cluster, TensorFlow installs a C handler that swallows SIGTERM, behind Python's back."""
+    """Reinstalls Python's SIGTERM handler. Joining a cluster replaces it with a C handler that swallows SIGTERM."""
     handler = signal.getsignal(signal.SIGTERM)
     if handler is not None and threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, handler)
@@ -89,7 +89,7 @@ def _bypass_proxies(cluster: Cluster) -> None:
 
 
 def _wait_for_the_others(cluster: Cluster) -> None:
-    """TensorFlow's own wait ignores signals and names nobody. So each listens until it has reached all the others."""
+    """Listens until all other workers are reachable. TensorFlow's own wait ignores signals and names no worker."""
     absent = cluster.addresses
     began, has_warned = time.monotonic(), False
     with _listen(absent.pop(cluster.name)):

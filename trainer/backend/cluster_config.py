@@ -16,7 +16,7 @@ class Cluster:
     """The "host:port" of each task, under "chief" and "worker", in that order."""
     job: str
     task: int
-    """With `job`, this process."""
+    """This process's index within `job`."""
     protocol: str = "grpc"
 
     @property
@@ -29,12 +29,12 @@ class Cluster:
 
     @property
     def addresses(self) -> dict[str, str]:
-        """By names such as "worker 1", the chief's first."""
+        """Each task's address by a name such as "worker 1", the chief's first."""
         return {f"{job} {task}": address for job, tasks in self.jobs.items() for task, address in enumerate(tasks)}
 
 
 def from_tf_config(text: str) -> Cluster | None:
-    """None for a process that trains alone. A role that synchronous training does not have is refused."""
+    """Parses TF_CONFIG; None for a single process. Raises on roles that synchronous training does not have."""
     try:
         config = json.loads(text)
         jobs = {job: tasks for job, tasks in (config.get("cluster") or {}).items() if tasks}

@@ -19,7 +19,7 @@ def abort_all_workers(message: str) -> None:
 
 
 def runtime_has_started() -> bool:
-    """After that no cluster can be joined. TensorFlow would say so only after the wait for the others."""
+    """Whether it is too late to join a cluster. TensorFlow reports that only after waiting for the other workers."""
     return context.context()._initialized
 
 
@@ -28,7 +28,7 @@ def has_global_seed() -> bool:
 
 
 def limit_connecting(jobs: dict[str, list[str]], seconds: int) -> None:
-    """The strategy sets up this coordination service if there is none, but has no argument for its time-out."""
+    """Sets the handshake's timeout by configuring the coordination service, as the strategy has no argument for it."""
     context.context().configure_coordination_service(
         service_type="standalone",
         service_leader=f"/job:{next(iter(jobs))}/replica:0/task:0",
@@ -40,7 +40,7 @@ def limit_connecting(jobs: dict[str, list[str]], seconds: int) -> None:
 
 
 def call_before_runtime_starts(function: Callable[[], None] | None) -> None:
-    """Calls it once, as the first tensor is about to be made: the last moment to join a cluster. None cancels that."""
+    """Calls `function` once, just before the first tensor: the last moment to join a cluster. None cancels it."""
     runtime = context.context()
     _until_the_runtime_starts.close()
     if function is None or runtime._initialized:

@@ -16,7 +16,7 @@ from trainer.backend import internals, patching
 from trainer.backend.held_optimizers import parts_of
 
 _DIVIDE_AMONG_REPLICAS = keras_loss.scale_loss_for_distribution
-# What an optimizer keeps when it adopts another's state.
+# Attributes that `adopt_state` does not overwrite.
 _KEPT_ATTRIBUTES = (
     "name",
     "loss_scale_factor",
@@ -40,7 +40,7 @@ class Output(NamedTuple):
 
 
 class _Matcher(CompileLoss):
-    """Keras's own matching of losses to outputs and targets, which collects where Keras would take the means."""
+    """Reuses Keras's matching of losses to outputs and targets, but records each match instead of computing it."""
 
     def __init__(self, compiled: CompileLoss) -> None:
         super().__init__(compiled._user_loss, compiled._user_loss_weights, output_names=compiled.output_names)
@@ -49,7 +49,7 @@ class _Matcher(CompileLoss):
 
     def build(self, y_true: Any, y_pred: Any) -> None:
         compiled = self._compiled
-        if not compiled.built:  # Once, as it makes variables.
+        if not compiled.built:  # Only once, as building creates variables.
             compiled.build(y_true, y_pred)
         self._y_true_build_structure = compiled._y_true_build_structure
         self._y_pred_build_structure = compiled._y_pred_build_structure
@@ -78,14 +78,14 @@ def compiled_loss(model: keras.Model) -> CompileLoss | None:
 
 
 def outputs(compiled: CompileLoss, y_true: Any, y_pred: Any, sample_weight: Any) -> list[Output]:
-    """Calling the compiled loss gives one scalar, which cannot be weighed rightly where a batch is split."""
+    """Each compiled loss with its arguments. Keras's single scalar cannot be reweighted when a batch is split."""
     matcher = _Matcher(compiled)
     matcher.call(y_true, y_pred, sample_weight)
     return matcher.found
 
 
 def called(model: keras.Model, x: Any, training: bool) -> Any:
-    """As `fit` calls it. If its `call` takes no `training`, the layers inside get none either."""
+    """Calls the model as `fit` does: `training` is passed only if `call` accepts it."""
     return model(x, training=training) if model._call_has_training_arg else model(x)
 
 
@@ -95,7 +95,7 @@ def loss_trackers(model: keras.Model) -> list[keras.metrics.Mean]:
 
 
 def own_loss(model: keras.Model, x: Any, y: Any, y_pred: Any, sample_weight: Any, training: bool) -> Any:
-    """Calls `compute_loss`, with or without `training` as its signature has it."""
+    """Calls `compute_loss`, passing `training` only if its signature accepts it."""
     return model._compute_loss(x=x, y=y, y_pred=y_pred, sample_weight=sample_weight, training=training)
 
 
@@ -105,7 +105,7 @@ def reduced(loss: keras.Loss, values: Any, sample_weight: Any, mask: Any, reduct
 
 
 def divided_losses() -> contextlib.AbstractContextManager:
-    """Undoes `internals.undivided_losses`, for a step that leaves it to the optimizer to add up the replicas."""
+    """Undoes `internals.undivided_losses`, for a step whose optimizer all-reduces the gradients itself."""
     return patching.wrapped(keras_loss, "scale_loss_for_distribution", lambda _, value: _DIVIDE_AMONG_REPLICAS(value))
 
 
@@ -124,7 +124,7 @@ def given_metrics(model: keras.Model) -> list[keras.Metric]:
 
 
 def automatic_name(named: Any) -> tuple[str, int] | None:
-    """The stem and the number of a name that Keras has made up in this process, as in "auc_3"."""
+    """Splits a name that Keras generated in this process, as "auc_3" into ("auc", 3). None for any other name."""
     stem = naming.to_snake_case(type(named).__name__)
     match = re.fullmatch(rf"{stem}(?:_(\d+))?", named.name)
     if match is None:
@@ -134,7 +134,7 @@ def automatic_name(named: Any) -> tuple[str, int] | None:
 
 
 def undistributed(data: Any) -> Any:
-    """A distributed dataset as one of global batches. Anything else stays as it is."""
+    """Turns a distributed dataset back into a dataset of global batches. Other data is returned unchanged."""
     if not isinstance(data, tf.distribute.DistributedDataset):
         return data
     if hasattr(data, "_original_dataset"):
@@ -184,7 +184,7 @@ def matching_state(source: keras.Optimizer, target: keras.Optimizer) -> Iterator
 
 
 def adopt_state(optimizer: keras.Optimizer, clone: keras.Optimizer) -> None:
-    """Has the optimizer hold the clone's count and slots, in the order in which Keras saves them."""
+    """Gives the optimizer the clone's iteration count and slots, in the order in which Keras saves them."""
     count, slots = optimizer._iterations, _state(clone)[1:]
     count._value = clone._iterations.value  # The script may hold `optimizer.iterations`.
     rate = [optimizer._learning_rate] if isinstance(optimizer._learning_rate, keras.Variable) else []
@@ -215,12 +215,12 @@ def trained_by(optimizer: keras.Optimizer) -> list[Any]:
 
 
 def count_of(optimizer: keras.Optimizer) -> keras.Variable:
-    """The step that its schedule gets. `iterations` is divided by `gradient_accumulation_steps`."""
+    """The iteration counter that the schedule reads. `iterations` is this divided by `gradient_accumulation_steps`."""
     return optimizer._iterations
 
 
 def rate_scaled(optimizer: keras.Optimizer, factor: tf.Tensor) -> contextlib.AbstractContextManager:
-    """For an optimizer with a schedule or a function for its rate, which has no variable to assign."""
+    """Temporarily scales a learning rate that is a schedule or a function, and so has no variable to assign."""
     own = optimizer._learning_rate
     takes_count = isinstance(own, keras.optimizers.schedules.LearningRateSchedule)
 
@@ -232,7 +232,7 @@ def rate_scaled(optimizer: keras.Optimizer, factor: tf.Tensor) -> contextlib.Abs
 
 
 def keep_totals_on_each_replica(metric_variables: list[keras.Variable]) -> None:
-    """Recreates metric variables under the current variable creator. Keras's own all-reduce at each read."""
+    """Recreates metric variables under the current variable creator. The originals all-reduce at each read."""
     for variable in metric_variables:
         if variable.value.synchronization == tf.VariableSynchronization.ON_READ:
             options = {"synchronization": tf.VariableSynchronization.ON_READ, "aggregation": variable.value.aggregation}

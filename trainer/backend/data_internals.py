@@ -1,7 +1,7 @@
 """The private names of `tf.data` that the package uses, each with its reason.
 
 `tf.data` has no public way to look at the stages of a pipeline, or to make one again with another input.
-`data/tf_data/probe.py` tries at run time those whose loss would raise nothing.
+`data/tf_data/probe.py` checks at run time the names that would fail silently.
 """
 
 import contextlib
@@ -23,13 +23,13 @@ from tensorflow.python.ops import script_ops
 from trainer.backend import patching
 
 _WRAPPED = ("_impl", "_mapped_dataset", "_dataset")  # Where file readers and ragged batches keep their real stages.
-_NOT_KEPT = {"log_warning": False, "sloppy": False, "deterministic": None}  # Arguments that some stages forget.
+_NOT_KEPT = {"log_warning": False, "sloppy": False, "deterministic": None}  # Defaults for arguments not stored.
 _DETERMINISTIC = {"default": None, "true": True, "false": False}
-_stand_ins: dict[str, list[Any]] = {}  # By token, for the registry of Python functions.
+_stand_ins: dict[str, list[Any]] = {}  # Replacement Python functions, by their py_func token.
 
 
 def wrapped_stage(stage: Any) -> Any:
-    """The dataset that this one only stands for, or None."""
+    """The inner dataset to which a wrapper stage delegates, or None."""
     found = [each for name in _WRAPPED if isinstance(each := getattr(stage, name, None), tf.data.Dataset)]
     return next((each for each in found if each._variant_tensor is stage._variant_tensor), None)
 
@@ -40,7 +40,7 @@ def stage_inputs(stage: Any) -> list[Any]:
 
 
 def stage_functions(stage: Any) -> list[Any]:
-    """Each has its trace in `.function`."""
+    """The stage's user functions, such as a map's. Each has its trace in `.function`."""
     return stage._functions() if wrapped_stage(stage) is None else []
 
 
@@ -56,13 +56,13 @@ def stage_setting(stage: Any, name: str) -> Any:
 
 
 def stage_arguments(stage: Any) -> dict[str, Any] | None:
-    """What its class would make it again from, or None if that is lost. A stage keeps each as `_<name>`."""
+    """The constructor arguments that rebuild the stage, or None if one is lost. Stages store them as `_<name>`."""
     arguments = {}
     for name, parameter in inspect.signature(type(stage)).parameters.items():
         kept = [key for key in (f"_{name}", f"_{name}_t", f"_input_{name}") if key in vars(stage)]
         if kept:
             value = vars(stage)[kept[0]]
-            if name == "buffer_size":  # A prefetch of TensorFlow 2.19 takes no tensor in a graph.
+            if name == "buffer_size":  # In TensorFlow 2.19, prefetch accepts no tensor inside a graph.
                 value = tf.get_static_value(value).item() if tf.is_tensor(value) else value
             arguments[name] = _DETERMINISTIC.get(value, value) if name == "deterministic" else value
         elif name in _NOT_KEPT:
@@ -73,7 +73,7 @@ def stage_arguments(stage: Any) -> dict[str, Any] | None:
 
 
 def flat_structure(spec: Any) -> dict[str, Any]:
-    """The attributes by which a raw dataset op knows its elements."""
+    """The `output_types` and `output_shapes` attributes of a raw dataset op."""
     types, shapes = structure.get_flat_tensor_types(spec), structure.get_flat_tensor_shapes(spec)
     return {"output_types": types, "output_shapes": shapes}
 
@@ -102,23 +102,23 @@ def traced_again(function: Any) -> tf.Graph:
 
 
 def map_elements(function: Callable, *structures: Any) -> Any:
-    """As `tf.nest.map_structure`, with `tf.data`'s idea of a structure."""
+    """Like `tf.nest.map_structure`, but with `tf.data`'s nesting rules."""
     return nest.map_structure(function, *structures)
 
 
 def living_variables(graph: tf.Graph) -> list[tf.Variable]:
-    """`graph.variables` raises once one is freed, as Keras's global generator is by `set_random_seed`."""
+    """`graph.variables` without the freed ones, on which it raises. `set_random_seed` frees Keras's generator."""
     return [variable for reference in graph._weak_variables if (variable := reference()) is not None]
 
 
 def variable_shape(handle: tf.Tensor) -> list[int] | None:
-    """None for a resource that is no variable."""
+    """The shape of the variable behind a handle, or None for another kind of resource."""
     found = getattr(getattr(handle, "_handle_data", None), "shape_and_type", None)
     return [axis.size for axis in found[0].shape.dim] if found else None
 
 
 def automatic_seeds(name: str, graph: tf.Graph) -> dict[str, int]:
-    """For a function and each inside it: under a global seed, its ops that were given none have those below this."""
+    """How many op seeds TensorFlow auto-assigned (0, 1, ...) in this function and each nested one, by name."""
     found = {name: random_seed._graph_to_seed_dict.get(graph, 0)}
     for inner in graph._functions.values():
         if inner._cached_graph is not None:
@@ -131,7 +131,7 @@ def op_signature(op_type: str) -> Any:
 
 
 def register_function(definition: Any) -> None:
-    """So that ops can call it by name."""
+    """Adds a FunctionDef to the runtime, so that ops can call it by name."""
     context.context().add_function_def(definition)
 
 
@@ -148,7 +148,7 @@ def python_function(token: str) -> Callable:
 
 @contextlib.contextmanager
 def python_function_replaced(token: str, function: Callable) -> Iterator[None]:
-    """For the user's own stages, on every thread. TensorFlow looks the token up at each call."""
+    """Swaps the function behind a py_func token, on every thread. TensorFlow looks the token up at each call."""
     stand_in = function
     if isinstance(registered := script_ops._py_funcs._funcs[token], script_ops.EagerFunc):
         stand_in = copy.copy(registered)
@@ -166,7 +166,7 @@ def _look_up(token: str, default: Any = None) -> Any:
 
 
 def next_of(handle: tf.Tensor, specs: list[tf.TensorSpec]) -> Callable[[], list[tf.Tensor]]:
-    """`IteratorGetNext` with its attributes converted once. The public op does that anew for each batch."""
+    """A fast `IteratorGetNext`: its attributes are converted once, not for each batch as in the public op."""
     types = [spec.dtype.as_datatype_enum for spec in specs]
     shapes = [None if spec.shape.rank is None else spec.shape.as_list() for spec in specs]
     attributes = ("output_types", types, "output_shapes", shapes)
@@ -176,15 +176,15 @@ def next_of(handle: tf.Tensor, specs: list[tf.TensorSpec]) -> Callable[[], list[
 
 
 def shape_of(leaf: Any) -> tuple[int | None, ...]:
-    """Of a dense, sparse or ragged tensor. Making a `TensorShape` for each batch slows a small model."""
+    """The shape of a dense, sparse or ragged tensor. Avoids `TensorShape`, whose cost per batch slows small models."""
     return leaf._shape_tuple() if isinstance(leaf, tf.Tensor) else tuple(leaf.shape)
 
 
 def state_parts(iterator_state: tf.Tensor) -> Iterator[Any]:
-    """A saved iterator has a part for each stage. Its `metadata` is the stage's path and its keys, joined by "@@"."""
+    """Splits a saved iterator into a proto per stage, whose `metadata` is the stage's path and keys joined by "@@"."""
     for part in tf.unstack(iterator_state):
         content = tensor_pb2.TensorProto.FromString(tf.io.serialize_tensor(part).numpy()).tensor_content
-        start = next(index for index, byte in enumerate(content) if byte < 0x80) + 1  # After a varint, its length.
+        start = next(index for index, byte in enumerate(content) if byte < 0x80) + 1  # Skip the varint length prefix.
         yield tensor_pb2.VariantTensorDataProto.FromString(content[start:])
 
 
@@ -195,10 +195,10 @@ def state_from_parts(parts: list[Any]) -> tf.Tensor:
 
 
 def is_whole(iterator_state: tf.Tensor, shuffles: int = 0) -> bool:
-    """Whether a saved iterator goes on as the living one would. Only its keys tell.
+    """Whether restoring a saved iterator would continue exactly as the live one does, judged from its keys.
 
-    An error that a stage met as it read ahead is kept in it, to be raised again even if the data has been mended.
-    And a shuffle that has just run out is left out of it, with its count of passes: it must have so many.
+    Not if it stores an error met while prefetching, which would be raised again even after the data is fixed. Nor if it
+    holds fewer than `shuffles` shuffles: one that has just run out is omitted, with its count of passes.
     """
     for part in tf.unstack(iterator_state):
         encoded = tf.io.serialize_tensor(part).numpy()

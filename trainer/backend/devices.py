@@ -14,9 +14,9 @@ Devices = str | int | tuple[int, ...]
 
 
 def find(accelerator: str, devices: Devices, strategy: Any) -> Hardware:
-    """The hardware that was asked for. One that is absent is an error."""
+    """Resolves the Trainer's device arguments. Raises if the requested hardware is absent."""
     exits.obey_signals_as_pid_1()
-    workers = cluster.size()  # With a strategy too, as this refuses the roles in TF_CONFIG that must not train.
+    workers = cluster.size()  # Even with a strategy: this call rejects unsupported roles in TF_CONFIG.
     if strategy is None and tf.distribute.has_strategy():
         strategy = tf.distribute.get_strategy()
     if strategy is None and workers > 1:
@@ -68,8 +68,8 @@ def planned(accelerator: str, devices: Devices, strategy: Any) -> tuple[str, int
 
 
 def tpu_for_tracing(replicas: int) -> Hardware:
-    """Two cores give the same graph as any more, with fewer copies of the variables."""
-    if tpus.has_local_cores():  # They must be initialised before a variable is put on one.
+    """TPU hardware to trace for. Two simulated cores give the same graph as more, with fewer variable copies."""
+    if tpus.has_local_cores():  # Real cores must be initialised before a variable is placed on one.
         return _tpu(tpus.LOCAL, "auto")
     return Hardware("tpu", strategy=tpus.strategy_for_tracing(min(replicas, 2)))
 

@@ -12,12 +12,12 @@ from concurrent import futures
 import numpy as np
 import tensorflow as tf
 
-_CHUNK = 512  # Bytes from each worker in one collective, which must have one shape. A longer text takes several.
-_KEY = 0x7EA0_0000  # Of the collective, clear of those that tf.distribute gives out.
+_CHUNK = 512  # Bytes per worker in each collective, whose shape is fixed. A longer text takes several.
+_KEY = 0x7EA0_0000  # The collective's group and instance key, outside the range that tf.distribute uses.
 
 
 def all_gather(text: bytes, workers: int, timeout: float = 0) -> futures.Future[list[bytes]]:
-    """Each worker's text, which must hold no zero byte. A timeout breaks all later collectives; 0 is none.
+    """Gathers every worker's text, which must hold no NUL. `timeout=0` is none; expiry breaks later collectives.
 
     It runs on a thread, because Python cannot handle a signal while its main thread waits in an op.
     """
@@ -44,7 +44,7 @@ def _requests() -> queue.SimpleQueue[tuple[futures.Future, Callable]]:
 
 
 def _in_chunks(ours: bytes, workers: int, timeout: float) -> list[bytes]:
-    """Zeros pad a text, and mark its end."""
+    """All-gathers chunk by chunk until every text has ended. NUL bytes pad a text and mark its end."""
     texts = [b""] * workers
     while not all(text.endswith(b"\0") for text in texts):
         sent = len(texts[0])

@@ -1,4 +1,4 @@
-"""Exit codes, so that whatever started an unfinished run does not take it for a finished one."""
+"""Exit codes that tell a scheduler that a run did not finish."""
 
 import functools
 import os
@@ -12,12 +12,12 @@ LOST_WORKER = 138
 
 
 def code_for(signal_number: int) -> int:
-    """As a shell reports a process that the signal ended."""
+    """The exit code that a shell reports for a process killed by this signal."""
     return 128 + signal_number
 
 
 def obey_signals_as_pid_1() -> None:
-    """Linux drops the signals that PID 1 has no handler for, and a container's command is PID 1."""
+    """Makes SIGTERM and SIGHUP exit a container's PID 1. Linux drops signals for which PID 1 has no handler."""
     if os.getpid() != 1 or threading.current_thread() is not threading.main_thread():
         return
     for number in (signal.SIGTERM, signal.SIGHUP):
@@ -26,7 +26,7 @@ def obey_signals_as_pid_1() -> None:
 
 
 def restore_default_signals() -> None:
-    """For a child that PID 1 has forked."""
+    """Undoes `obey_signals_as_pid_1` in a forked child."""
     for number in (signal.SIGTERM, signal.SIGHUP):
         if signal.getsignal(number) is _exit_now:
             signal.signal(number, signal.SIG_DFL)

@@ -32,7 +32,7 @@ def absolute(path: str) -> str:
 
 
 def on_this_host() -> contextlib.AbstractContextManager[None]:
-    """For ops that read or write files. On a pod they would run on a worker, which has another disk, and run late."""
+    """Pins file ops to this process's CPU. On a pod they would run asynchronously on a remote host, with its disk."""
     cpu = tf.DeviceSpec.from_string(tf.config.list_logical_devices("CPU")[0].name)
     if cpu.job is None:
         cpu = cpu.replace(job="localhost", replica=0, task=0)
@@ -77,7 +77,7 @@ def size(path: str) -> int:
 
 
 def exists(path: str) -> bool:
-    """A link counts, also where it leads nowhere."""
+    """Also true for a dangling symlink."""
     if is_local(path) and os.path.islink(path):
         return True
     try:
@@ -99,7 +99,7 @@ def identity(folder: str) -> tuple[int, int] | None:
 
 
 def entries(folder: str) -> list[str]:
-    """The names in a folder, sorted. There are none where there is no folder."""
+    """The sorted names in a folder; empty if the folder does not exist."""
     if is_local(folder):
         try:
             return sorted(os.listdir(folder))
@@ -109,7 +109,7 @@ def entries(folder: str) -> list[str]:
         with _as_os_errors(folder):
             return sorted({name.rstrip("/") for name in gfile.listdir(folder)})
     except FileNotFoundError as error:
-        if _is_remote_folder(folder):  # listdir begins with isdir, so it calls a folder absent on any error.
+        if _is_remote_folder(folder):  # listdir starts with isdir, so it reports any error as "not found".
             raise OSError(f"Cannot list {folder}, though it exists. Try again.") from error
         return []
 
@@ -137,7 +137,7 @@ def make_folder(path: str) -> None:
 
 
 def sync(path: str) -> None:
-    """Waits until a local file, or a folder's list of files, is on the disk."""
+    """Fsyncs a local file or folder."""
     if is_local(path) and sys.platform != "win32":
         descriptor = os.open(path, os.O_RDONLY)
         try:
@@ -155,7 +155,7 @@ def copy(source: str, target: str) -> None:
 def replacing(path: str) -> Iterator[str]:
     """Yields a local scratch path with the same extension. The file or folder made there then appears at `path`.
 
-    A file appears whole. So does a local folder, unless the one at `path` has files that the new one lacks: those
+    A file appears whole. So does a local folder, unless the old one has files that the new one lacks: those
     stay, and the new files arrive one by one.
     """
     folder, name = os.path.split(os.path.realpath(path) if os.path.isdir(path) else absolute(path).rstrip("/"))
@@ -183,7 +183,7 @@ def replacing(path: str) -> Iterator[str]:
 
 
 def _files_under(path: str) -> Iterator[str]:
-    """What to append to a local path to reach each file in it. For a file that is ""."""
+    """Each file under a local path, as a suffix to append to it. Yields "" if the path is itself a file."""
     if not _is_folder(path):
         yield ""
         return
@@ -192,7 +192,7 @@ def _files_under(path: str) -> Iterator[str]:
 
 
 def _deepest_first(folder: str) -> list[str]:
-    """So that a server which watches for saved_model.pb finds its variables there already."""
+    """Lists subfolders first, so that a server watching for saved_model.pb finds the variables already there."""
     return sorted(entries(folder), key=lambda name: not _is_folder(os.path.join(folder, name)))
 
 
@@ -210,7 +210,7 @@ def _put_folder(new: str, target: str) -> None:
 
 
 def write(path: str, text: str) -> None:
-    """Replaces a small file whole, or not at all."""
+    """Replaces a small file atomically."""
     with replacing(path) as scratch:
         Path(scratch).write_bytes(text.encode())
 

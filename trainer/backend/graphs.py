@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainer.backend import internals
 from trainer.backend.variables import unique
 
-# Their state lives inside the kernel, where no checkpoint reaches.
+# Random ops whose RNG state lives inside the kernel, and so cannot be checkpointed.
 UNSAVED_RANDOM = frozenset(
     {
         "Multinomial",
@@ -35,7 +35,7 @@ UNSAVED_RANDOM = frozenset(
     }
 )
 PYTHON = frozenset({"PyFunc", "PyFuncStateless", "EagerPyFunc"})
-# TensorFlow calls these stateful, but they only read, or call functions whose own ops tell.
+# TensorFlow marks these stateful, but they only read, or call functions whose ops are checked separately.
 _HARMLESS = frozenset({"ReadVariableOp", "ResourceGather", "StatefulPartitionedCall", "If", "While"})
 _READS = frozenset({"ReadVariableOp", "ResourceGather", "ResourceGatherNd", "VariableShape", "VarIsInitializedOp"})
 _FORWARDS = frozenset({"Identity", "TPUReplicatedInput"})
@@ -45,7 +45,7 @@ LIBRARIES = (
     *(os.path.dirname(library.__file__) + os.sep for library in (tf, keras)),
     *(module.__file__ for module in (contextlib, threading)),
 )
-"""Path prefixes of library code. A folder's name alone could also be one of the user's."""
+"""Path prefixes of library code. They are full paths, as a user's folder could also be named "keras"."""
 
 
 def op_types(graph: tf.Graph | None) -> set[str]:
@@ -61,7 +61,7 @@ def nested_op_types(graph: tf.Graph) -> set[str]:
 
 
 def only_reads(graph: tf.Graph) -> bool:
-    """Whether two runs of it at once cannot affect each other."""
+    """Whether the graph has no side effects, so that concurrent runs cannot affect each other."""
     return not any(kind in PYTHON or graph.op_def_for_type(kind).is_stateful for kind in op_types(graph) - _HARMLESS)
 
 
@@ -130,15 +130,15 @@ def users_line(op: tf.Operation) -> str:
 
 
 def named(types: set[str], graph: tf.Graph) -> str:
-    """The types of op, each with the user's line."""
+    """Lists the op types for a message, each with the user's line that made it."""
     first = {op.type: op for op in reversed(graph.get_operations())}
     return ", ".join(kind + (users_line(first[kind]) if kind in first else "") for kind in sorted(types))
 
 
 def signature(graph: tf.Graph) -> tuple[bytes, Hashable]:
-    """Equal for two traces only if they compute the same thing from the same variables."""
+    """A fingerprint, equal for two traces only if they compute the same thing from the same variables."""
     definition = graph.as_graph_def()
-    # Inner functions are numbered through the process, so each goes by its rank instead.
+    # Inner functions' names hold a process-wide counter, so replace each name with its rank.
     functions = sorted(definition.library.function, key=lambda f: (len(f.signature.name), f.signature.name))
     text = b"".join(part.SerializeToString(deterministic=True) for part in [*definition.node, *functions])
     for rank, function in reversed(list(enumerate(functions))):

@@ -44,7 +44,7 @@ class Hardware:
 
     @property
     def always_xla(self) -> bool:
-        """The strategy compiles each replica's work itself, and no `jit_compile` may surround or repeat that."""
+        """Whether the strategy applies XLA to each replica itself, so that `jit_compile` must not be added."""
         return self.kind == "tpu"
 
     @property
@@ -69,7 +69,7 @@ class Hardware:
 
     @property
     def takes_shortcuts(self) -> bool:
-        """Whether the ops in traced/shortcuts/ are known to be the quicker ones."""
+        """Whether the ops in traced/shortcuts/ are known to be faster on this device."""
         return self.kind == "cpu"
 
     @property
@@ -79,7 +79,7 @@ class Hardware:
 
     @property
     def page_bytes(self) -> int:
-        """How much streamed data one call takes. A CPU wants it in its cache, an accelerator wants few calls."""
+        """The byte budget of a page: small on a CPU to fit its cache, large on an accelerator to save calls."""
         return 4 << 20 if self.kind == "cpu" else 64 << 20
 
     @contextlib.contextmanager
@@ -91,7 +91,7 @@ class Hardware:
             yield
 
     def _make_alike(self, create: Callable, initial_value: Any = None, **options: Any) -> Any:
-        """The chief broadcasts each new variable, and would hang if a worker made a different one."""
+        """Checks that all workers create the same variable. The chief's broadcast would hang on a mismatch."""
 
         def making_a_variable() -> tf.Tensor:
             value = initial_value() if callable(initial_value) else initial_value

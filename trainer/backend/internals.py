@@ -25,7 +25,7 @@ from trainer.backend import patching
 
 _CROSS_ENTROPIES = getattr(keras_backend, "ops", keras_backend).nn  # Keras 3.16 has moved it under `ops`.
 KERAS_OWN_METRICS = ("_metrics/", "_loss_tracker", "_compile_")
-"""Where a layer lists its metrics again, and where a model keeps those of `compile`."""
+"""Attribute paths under which Keras tracks a layer's metrics a second time, and those of `compile`."""
 
 
 def all_layers(model: Any) -> list[Any]:
@@ -44,7 +44,7 @@ def count_of_automatic_names(stem: str) -> int:
 
 
 def clear_losses(model: Any) -> None:
-    """Keras keeps `add_loss` tensors until the model's next call, which may leave those of another trace."""
+    """Drops `add_loss` tensors. Keras keeps them until the model's next call, so they may belong to another trace."""
     model._clear_losses()
 
 
@@ -55,7 +55,7 @@ class _ListByThread(threading.local, collections.UserList):
 
 @contextlib.contextmanager
 def losses_by_thread(layers: Iterable[Any]) -> Iterator[None]:
-    """Replicas are threads that take turns at a synchronized layer, and each would clear the others' `add_loss`."""
+    """Makes `add_loss` lists thread-local, as interleaved replica threads would clear each other's terms."""
     with contextlib.ExitStack() as stack:
         for layer in layers:
             losses = layer._losses if isinstance(layer._losses, _ListByThread) else _ListByThread()
@@ -69,7 +69,7 @@ def added_losses(layers: Iterable[Any]) -> list[Any]:
 
 
 def set_own_trainable(layer: Any, trainable: bool) -> None:
-    """The public setter also sets every layer and weight below."""
+    """Sets `trainable` on this layer alone. The public setter also sets all sublayers and weights."""
     vars(layer)["_trainable"] = trainable
 
 
@@ -79,7 +79,7 @@ def built_shape(normalization: Any) -> list[int | None]:
 
 
 def vocabulary(lookup: Any) -> list[Any]:
-    """With its special tokens, or empty before `adapt`. Words are bytes: `get_vocabulary` raises on invalid UTF-8."""
+    """The vocabulary with special tokens; empty before `adapt`. Words are bytes, as they may be invalid UTF-8."""
 
     def decoded(_: Callable, words: tf.Tensor) -> list[str]:
         return [word.decode(lookup.encoding, "surrogateescape") for word in words.numpy()]
@@ -110,7 +110,7 @@ def whole_variable(variable: Any) -> Any:
 
 
 def read_rows(table: tf.Variable, ids: tf.Tensor) -> tf.Tensor:
-    """`tf.gather` of a mirrored variable reads it whole, which copies it. That of a replica's own copy does not."""
+    """Gathers from the replica's own copy. `tf.gather` on a mirrored variable would copy the whole table."""
     if isinstance(table, tf.distribute.DistributedValues) and not isinstance(table, tpu_values.TPUVariableMixin):
         return tf.gather(table._get(), ids)
     return tf.gather(table, ids)
@@ -124,7 +124,7 @@ def handles(variable: Any) -> list[tf.Tensor]:
 
 
 def tpu_variables_listed() -> contextlib.AbstractContextManager:
-    """In a TPU's cluster only trainable variables get into `graph.variables`. Inside this, all that are used do."""
+    """Makes `graph.variables` list every variable used in a TPU computation, not only the trainable ones."""
 
     def listed_handle(handle: Callable, variable: Any) -> tf.Tensor:
         graph = tf.compat.v1.get_default_graph()
@@ -153,7 +153,7 @@ def keras_global(name: str) -> Any:
 
 
 def global_seed_generator(generator: Any) -> Any:
-    """Swaps the generator behind `keras.random.*(seed=None)`. Keras keeps one a thread, and replicas are threads."""
+    """Swaps this thread's generator behind `keras.random.*(seed=None)`, and returns the old one."""
     previous = keras_global("global_seed_generator")
     global_state.set_global_attribute("global_seed_generator", generator)
     return previous
@@ -169,7 +169,7 @@ def undivided_losses() -> contextlib.AbstractContextManager:
 
 
 def probabilities_noted(found: list[Any]) -> contextlib.AbstractContextManager:
-    """Adds what Keras's cross-entropies take for probabilities, unless Keras knows the softmax or sigmoid behind it."""
+    """Appends to `found` each tensor that a Keras cross-entropy treats as probabilities with no known logits."""
 
     def get_logits(plain: Callable, *arguments: Any, **options: Any) -> Any:
         output, are_logits = plain(*arguments, **options)
@@ -191,12 +191,12 @@ def is_tracing_for_xla() -> bool:
 
 
 def is_in_this_process(device: str) -> bool:
-    """A worker's own devices and those of a pod's hosts have names of one form."""
+    """Whether the device is local. A worker's own devices and a pod's remote ones have names of the same form."""
     return device.startswith(f"{context.context().host_address_space()}/")
 
 
 def add_logical_cpus(count: int) -> None:
-    """The public call raises once the runtime has started, and making an optimizer starts it. This works once."""
+    """Adds logical CPUs even after the runtime has started, when the public call raises. Works only once."""
     context.context().set_logical_cpu_devices(count)
 
 
@@ -207,17 +207,17 @@ def _register_xla_kernels() -> None:
 
 
 def has_xla_kernel(op_type: str) -> bool:
-    """The compiler itself stops at the first op that it lacks, and `check` should name them all."""
+    """Looks in the kernel registry. Compiling would stop at the first unsupported op, and `check` names them all."""
     _register_xla_kernels()
     return any(kernel.device_type == "XLA_CPU_JIT" for kernel in kernels.get_registered_kernels_for_op(op_type).kernel)
 
 
 def set_message(error: tf.errors.OpError, message: str) -> None:
-    """`message` is read-only, and a new error would lose the notes and the chain of the old."""
+    """Edits the read-only `message` in place. A new error would lose the old one's notes and exception chain."""
     error._message = message
 
 
 def write_event(writer: Any, event: bytes) -> None:
-    """`tf.summary` has no call that writes a session log, or an event with its old time."""
+    """Writes a serialized event. `tf.summary` cannot write a session log, or an event with its original time."""
     with tf.device("CPU:0"):
         tf.raw_ops.ImportEvent(writer=writer._resource, event=tf.constant(event))

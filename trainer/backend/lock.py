@@ -12,7 +12,7 @@ _held: set[int] = set()
 
 @contextlib.contextmanager
 def locked(path: str) -> Iterator[None]:
-    """The system drops the lock when its process dies. While the folder is open, no new one can reuse its inode."""
+    """Holds a `flock` on the folder, freed if the process dies. The open descriptor also prevents inode reuse."""
     if not files.is_local(path) or sys.platform == "win32":
         yield
         return

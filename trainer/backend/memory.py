@@ -8,7 +8,7 @@ from trainer.backend.hardware import Hardware
 
 
 def peak_bytes(hardware: Hardware) -> int | None:
-    """The most so far on this host's first device, or on a CPU of the whole process. None where nothing tells."""
+    """Peak memory of this host's first device, or of the whole process on a CPU. None if unavailable."""
     if hardware.kind == "cpu":
         return _of_the_process()
     device = hardware.strategy.extended.worker_devices[0] if hardware.strategy else hardware.device

@@ -23,7 +23,7 @@ _ACROSS_REPLICAS = (
 
 
 def own_rate(optimizer: Any) -> Any:
-    """The variable, schedule or function. `learning_rate` gives only its present value, or raises."""
+    """The learning rate as a variable, schedule or function. `learning_rate` gives only its value, or raises."""
     return optimizer._learning_rate
 
 
@@ -33,7 +33,7 @@ def rate_variables(optimizers: Iterable[Any]) -> list[keras.Variable]:
 
 
 def config_without_rate(optimizer: Any) -> dict[str, Any]:
-    """`get_config` raises on a schedule that has no config of its own."""
+    """The config with the learning rate as None. `get_config` raises on a schedule that has no config."""
     with patching.replaced(optimizer, "_learning_rate", None):
         return optimizer.get_config()
 
@@ -56,19 +56,19 @@ def moving_averages(optimizer: Any) -> list[tuple[Any, Any]]:
 
 
 def slots_in_lists(optimizer: Any) -> list[Any]:
-    """Its attributes with an entry for each weight. Some slots, such as Adafactor's factors, are known only so."""
+    """The optimizer's lists with one entry per weight. Some slots, such as Adafactor's factors, are only there."""
     count = len(optimizer._trainable_variables)
     lists = [value for name, value in vars(optimizer).items() if name not in ("_variables", "_trainable_variables")]
     return [value for value in lists if isinstance(value, list | tuple) and len(value) == count]
 
 
 def around_update(optimizer: Any, wrapper: Callable) -> contextlib.AbstractContextManager:
-    """`wrapper(update, gradients, weights, rate)` stands between clipping and weight decay, and the moving average."""
+    """Wraps the update as `wrapper(update, gradients, weights, rate)`: after clipping and weight decay, before EMA."""
     return patching.wrapped(optimizer, "_backend_update_step", wrapper)
 
 
 def clipped(optimizer: Any, gradients: list[tf.Tensor]) -> list[tf.Tensor]:
-    """By its own `clipnorm`, `global_clipnorm` or `clipvalue`."""
+    """Applies the optimizer's own `clipnorm`, `global_clipnorm` or `clipvalue`."""
     return optimizer._clip_gradients(gradients)
 
 
@@ -82,7 +82,7 @@ def schedule_free_iterate(optimizer: Any, weight: Any) -> Any:
 
 
 class _ScheduleFree(keras.optimizers.ScheduleFreeAdamW):
-    """Keras reads the old z only after it has updated it. This computes the weight again from the true one."""
+    """Fixes Keras's update, which reads the old z after overwriting it, by recomputing the weight from the old z."""
 
     def update_step(self, gradient: tf.Tensor, variable: Any, learning_rate: Any) -> None:
         z = schedule_free_iterate(self, variable)
@@ -98,7 +98,7 @@ class _ScheduleFree(keras.optimizers.ScheduleFreeAdamW):
 def local_class(kind: type) -> Any:
     """A subclass whose `apply` updates only the calling replica's copies. The step has all-reduced the gradients."""
     methods = {name: vars(BaseOptimizer)[name] for name in _ACROSS_REPLICAS if name in vars(BaseOptimizer)}
-    # These come just before the classes that they override, so a subclass's methods and `super()` calls keep working.
+    # Each mixin directly precedes the class it overrides in the MRO, so user overrides and `super()` keep working.
     bases = [kind, type("LocalUpdates", (TFOptimizer,), methods)]
     if kind is keras.optimizers.ScheduleFreeAdamW:
         bases[0] = _ScheduleFree
@@ -108,7 +108,7 @@ def local_class(kind: type) -> Any:
 
 
 def sums_only_where_expected() -> bool:
-    """Whether `local_class` reaches every method of Keras's that sums over replicas."""
+    """Whether Keras still all-reduces gradients only in the methods that `local_class` bypasses."""
     summing = {"all_reduce", "_all_reduce_sum_gradients"}
     methods = {name: getattr(method, "__code__", None) for name, method in vars(TFOptimizer).items()}
     callers = {name for name, code in methods.items() if code and summing & set(code.co_names)}
@@ -137,12 +137,12 @@ class View:
 
 @contextlib.contextmanager
 def viewed_as(variable: Any, tensor: tf.Tensor) -> Iterator[View]:
-    """A Keras variable whose value is the tensor. Keras's optimizers have no way to update part of a variable."""
+    """Temporarily backs a Keras variable with `tensor`, as optimizers cannot update just a slice of a variable."""
     view = View(variable.value, tensor)
     with patching.replaced(variable, "_value", view), shaped_as(variable, tensor.shape):
         yield view
 
 
 def shaped_as(variable: Any, shape: Any) -> contextlib.AbstractContextManager:
-    """A Keras variable that claims another shape. Optimizers make a slot in the shape of its weight."""
+    """Temporarily overrides a Keras variable's shape, from which optimizers take the shape of its slots."""
     return patching.replaced(variable, "_shape", tf.TensorShape(shape))

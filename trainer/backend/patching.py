@@ -1,4 +1,4 @@
-"""The one way in which the package changes an object that is not its own.
+"""Temporary monkey-patching. All of the package's patches go through here.
 
 A wrapped function behaves differently only for the thread that wrapped it. Threads may enter and leave patches of one
 attribute in any order: the last to leave puts the original back.
@@ -44,12 +44,12 @@ def wrapped(owner: Any, name: str, wrapper: Callable) -> Iterator[None]:
 
 
 def replaced(instance: Any, name: str, value: Any) -> contextlib.AbstractContextManager:
-    """Gives an attribute of an instance another value. Every thread sees it, so it is not for classes or modules."""
+    """Temporarily sets an instance's attribute. Every thread sees the change, so do not use on classes or modules."""
     return _installed(instance, name, lambda *_: value)
 
 
 def carried(function: Callable) -> Callable:
-    """The function under the wrappers that hold now, whenever and on whichever thread it runs, as on a replica."""
+    """Binds `function` to the wrappers active now, so that they apply later and on other threads, as a replica's."""
     patches = _wrappers.get()
 
     @functools.wraps(function)
@@ -64,7 +64,7 @@ def carried(function: Callable) -> Callable:
 
 
 def _dispatcher(owner: Any, name: str) -> Any:
-    """What stands in for the attribute while any thread wraps it."""
+    """Builds the attribute's replacement, which applies the calling thread's wrappers to the original."""
     current = getattr(owner, name)
     if (id(owner), name) in _stacks and current is _stacks[id(owner), name][-1].value:
         return current

@@ -39,7 +39,7 @@ def _truncated_normal(seed: Any, shape: Any, dtype: Any) -> Any:
 
 
 def _shuffle(seed: Any, value: Any) -> Any:
-    """By sorting, which XLA compiles on every device."""
+    """Shuffles by sorting random keys, which XLA compiles on every device."""
     value = tf.convert_to_tensor(value)
     if value.shape.rank == 0:
         return value
@@ -64,7 +64,7 @@ def _bounding_box(seed: Any, image_size: Any, bounding_boxes: Any, **options: An
 
 
 def _for_each(parameter: Any, shape: Any) -> Any:
-    """A stateful op draws `shape` for each element of its parameter. A stateless one takes the whole shape."""
+    """The full output shape for a stateless op. A stateful op appends the parameter's shape by itself."""
     return tf.concat([tf.cast(shape, tf.int32), tf.shape(parameter)], 0)
 
 
@@ -81,13 +81,13 @@ _STATELESS: list[tuple[Any, str, Callable]] = [
 ]
 _LEFT_STATEFUL = [
     (keras.Layer, "_maybe_build"),  # Initial weights are drawn once, outside the step.
-    (parallel_for, "_pfor_impl"),  # `tf.vectorized_map` would give every row the numbers of one seed.
+    (parallel_for, "_pfor_impl"),  # `tf.vectorized_map` would give every row the same random numbers.
 ]
 
 
 @contextlib.contextmanager
 def stateless_ops() -> Iterator[None]:
-    """For the ops that this thread makes inside it."""
+    """Replaces the stateful random ops that this thread creates in the context with stateless ones."""
     draws = _Draws()
     with contextlib.ExitStack() as stack:
         for owner, name, stateless in _STATELESS:
@@ -122,7 +122,7 @@ class _Draws:
         return get_seed(op_seed)
 
     def trace_key(self, make_key: Callable, *arguments: Any, **options: Any) -> Any:
-        """A user's `tf.function` needs a trace of its own for each generator, and its plain one everywhere else."""
+        """Adds the generator to `tf.function`'s cache key, so that patched and unpatched traces are not shared."""
         key = make_key(*arguments, **options)
         if not self._is_active:
             return key

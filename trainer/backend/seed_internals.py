@@ -1,4 +1,4 @@
-"""Where TensorFlow and Keras keep their global random state. `set_random_seed` has no public way back."""
+"""Access to TensorFlow's and Keras's global RNG state. No public API can undo `set_random_seed`."""
 
 import contextlib
 import random
@@ -22,7 +22,7 @@ def tensorflow_seed() -> TensorFlowSeed:
 
 
 def set_tensorflow_seed(state: TensorFlowSeed) -> None:
-    """Unlike `tf.random.set_seed`, it keeps the cache of kernels, which is slow to fill again."""
+    """Restores the seed state. Unlike `tf.random.set_seed`, it keeps the kernel cache, which is slow to refill."""
     runtime = context.context()
     runtime._seed, runtime._rng = state
 

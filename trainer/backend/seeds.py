@@ -39,7 +39,7 @@ class _Saved:
 
 _changed = threading.Condition()
 _this_thread = threading.local()
-_holders: list[int] = []  # The thread that holds `lock`, once for each time that it has entered.
+_holders: list[int] = []  # The id of the thread that holds `lock`, repeated for each nested entry.
 _active: "SplitRng | None" = None
 _saved: list[_Saved] = []  # Oldest first.
 _seeds_drawn: weakref.WeakKeyDictionary[random.Random, int] = weakref.WeakKeyDictionary()
@@ -79,12 +79,12 @@ class SplitRng:
 
     def __init__(self) -> None:
         self.patience = _STUCK_SECONDS
-        """The seconds with no heartbeat after which the split's code is no longer waited for."""
+        """Seconds without a heartbeat before the split's code counts as stuck and can lose the RNGs."""
         self._alive_at = time.monotonic()
         self._state: _State | None = None
         self._displaced: _State | None = None
         self._users = 0
-        # Opened inside `lock`, as by a `data` that calls `predict`, it may run while the lock is held that far.
+        # A split opened inside `lock`, as when `data` calls `predict`, may run while the lock is held to that depth.
         self._opened_under = [holder for holder in _holders if holder == threading.get_ident()]
 
     @contextlib.contextmanager
@@ -101,7 +101,7 @@ class SplitRng:
                     self.deactivate()
 
     def activate(self) -> None:
-        """Swaps the state in, also if it was taken away from code that seemed stuck."""
+        """Swaps this split's RNG state in, also after it was evicted for seeming stuck."""
         global _active
         self.heartbeat()
         if _active is self or not self._users:
@@ -171,7 +171,7 @@ def left_as_found() -> Iterator[None]:
         with lock:
             index = kept.index(ours)
             del kept[index]
-            if index < len(kept):  # Another thread entered later, and must put back our caller's state, not ours.
+            if index < len(kept):  # Another thread entered later: hand it the state that we were to restore.
                 kept[index].state = ours.state
             else:
                 _set_state(ours.state)
@@ -187,7 +187,7 @@ def borrowed(*keys: int) -> Iterator[None]:
 
 
 def bookmark() -> Callable[[], contextlib.AbstractContextManager[None]]:
-    """Makes contexts in which Python and NumPy repeat the draws that follow now. The RNGs must be the caller's own."""
+    """Returns a factory of contexts that rewind Python's and NumPy's RNGs to now. The caller must own the RNGs."""
     marked = _get_state()
 
     @contextlib.contextmanager
@@ -203,7 +203,7 @@ def bookmark() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 
 def seed_all(seed: int) -> None:
-    """Call it inside `left_as_found`."""
+    """Seeds every global RNG. Call it inside `left_as_found`."""
     with lock:
         keras.utils.set_random_seed(seed)
 
@@ -219,7 +219,7 @@ def reseed(*keys: int) -> None:
 
 
 class _KerasGenerator(threading.local):
-    """Stands in for Keras's global generator. It makes its variable at the first draw, as most code never draws."""
+    """A lazy stand-in for Keras's global generator: its variable is made at the first draw, which is rare."""
 
     _generator: Any = None
     _seed = 0
@@ -245,7 +245,7 @@ def derived(*keys: int) -> int:
 
 
 def draw() -> int:
-    """The seed of a run that was given none. After `set_random_seed` it follows from that, and from the runs since."""
+    """A seed for a run given none: random, or after `set_random_seed` derived from that seed and a run counter."""
     with lock:
         of_other_runs = [kept.state for kept in _saved if kept.thread != threading.get_ident()]
         seed, op_seeds = (of_other_runs[0] if of_other_runs else _get_state()).tensorflow
@@ -262,7 +262,7 @@ class Draws:
 
 @contextlib.contextmanager
 def for_data(seed: int) -> Iterator[Draws]:
-    """Around `module.data`. No other thread's run can seed or draw meanwhile."""
+    """Locks and seeds the RNGs around `module.data`, and reports whether it drew from them."""
     with lock:
         seed_all(seed)
         undrawn, draws = _whole_position(), Draws()
@@ -271,7 +271,7 @@ def for_data(seed: int) -> Iterator[Draws]:
 
 
 def position() -> Hashable:
-    """Changes whenever Python's or NumPy's RNG is drawn from."""
+    """A fingerprint of Python's and NumPy's RNG state, which changes with every draw."""
     with lock:
         python, (_, keys, *rest), _ = _get_state()
         return python, keys.tobytes(), tuple(rest)

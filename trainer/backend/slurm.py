@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from trainer.backend.cluster_config import Cluster
 
-_FIRST_PORT, _PORTS = 15_000, 10_000  # Below the range from which Linux numbers outgoing connections.
+_FIRST_PORT, _PORTS = 15_000, 10_000  # Below Linux's ephemeral port range.
 _WARNING_SECONDS = 16 * 60  # `--signal=TERM@900`, which Slurm may send a minute early.
 _COMMAND_SECONDS = 60
 _PREEMPTION = "its preemption"
@@ -39,7 +39,7 @@ def cluster() -> Cluster | None:
 
 
 def own_gpus(visible: int) -> range:
-    """The indices of this task's share. Unless Slurm binds GPUs to tasks, each task sees all of its node's."""
+    """The indices of this task's GPUs. Unless Slurm binds GPUs to tasks, each task sees all of its node's."""
     is_bound = "SLURM_GPUS_PER_TASK" in os.environ or visible < int(os.environ.get("SLURM_GPUS_ON_NODE", visible))
     if is_bound or not visible:
         return range(visible)
@@ -84,7 +84,7 @@ def _expand(hostlist: str) -> list[str]:
 
 @functools.cache
 def _node_addresses(nodes: tuple[str, ...]) -> list[str]:
-    """A node's name need not be its host name."""
+    """Each node's address from `scontrol`, as a Slurm node name need not be a host name."""
     known = {}
     if shutil.which("scontrol"):
         lines = _run("scontrol", "--oneliner", "show", "node", ",".join(nodes))
@@ -105,18 +105,18 @@ class _Job(NamedTuple):
 
 
 def requeue_if_cut_short(is_asked_to: bool, can_resume: bool, has_trained: bool) -> str:
-    """After a signal. Returns a sentence for the user, or "" if the job is meant to end.
+    """Requeues the job if preemption or the time limit sent the signal. Returns a message, or "" if not.
 
     `scancel`, the time limit and preemption all send SIGTERM, so only the job's record tells them apart.
     """
     job = os.environ["SLURM_JOB_ID"]
-    if "SLURM_ARRAY_TASK_ID" in os.environ:  # One element's own id is also that of the whole array.
+    if "SLURM_ARRAY_TASK_ID" in os.environ:  # One array element's job id also denotes the whole array.
         job = f"{os.environ['SLURM_ARRAY_JOB_ID']}_{os.environ['SLURM_ARRAY_TASK_ID']}"
     fields = ",".join(f"{name}:|" for name in _Job._fields)
     try:
         line = _run("squeue", "--noheader", "--states=all", f"--jobs={job}", f"--Format={fields}")
         cause = _cause(_Job(*map(str.strip, line.split("|")[: len(_Job._fields)])), is_asked_to) if line else None
-        if cause is None or not (has_trained or cause == _PREEMPTION):  # Start-up would use up the next limit too.
+        if cause is None or not (has_trained or cause == _PREEMPTION):  # Else start-up would time out again.
             return ""
         if not can_resume:
             return f"Slurm job {job} is not requeued, as it would restart at step 0. Set run_dir and checkpoint_every."
@@ -148,7 +148,7 @@ def _seconds(duration: str) -> float:
 
 
 def _run(*command: str) -> str:
-    """Raises OSError for any failure. The user's own defaults for `squeue` could hide the job."""
+    """Runs a Slurm command; any failure is an OSError. Drops SQUEUE_* variables, which could filter out the job."""
     environment = {name: value for name, value in os.environ.items() if not name.startswith("SQUEUE_")}
     environment["SLURM_TIME_FORMAT"] = "standard"
     try:

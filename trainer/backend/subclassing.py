@@ -1,4 +1,4 @@
-"""Tells what the user has written from what Keras ships."""
+"""Tells user code and overrides from stock Keras."""
 
 from typing import Any
 

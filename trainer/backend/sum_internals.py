@@ -1,4 +1,4 @@
-"""Keeps the terms of a sum in the order in which they were written, so that a graph gives the same bits each time.
+"""Fixes the order of floating-point sums, so that a graph's results are bitwise reproducible.
 
 TensorFlow's AddN starts from the first term that no other op is still reading, which depends on how its threads run.
 Gradients and replicas are summed by AddN, and the graph optimizer turns `a + b + c` into it. XLA has no such race.
@@ -14,12 +14,12 @@ from tensorflow.python.ops import gen_math_ops
 
 from trainer.backend import internals, patching
 
-_ALREADY_REWRITTEN = "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"  # The optimizer leaves an op with this alone.
+_ALREADY_REWRITTEN = "_grappler_ArithmeticOptimizer_AddOpsRewriteStage"  # Grappler skips ops with this attribute.
 
 
 @contextlib.contextmanager
 def in_written_order() -> Iterator[None]:
-    """For the sums that are traced inside it."""
+    """Makes the sums traced in this context add their terms in the order written."""
     with patching.wrapped(gen_math_ops, "add_v2", _add_two), patching.wrapped(gen_math_ops, "add_n", _add_many):
         yield
 
@@ -56,8 +56,8 @@ def _add_many(add: Callable, inputs: Sequence[Any], name: str | None = None) -> 
     is_one_row = shape.rank == 2 and shape[0] == 1
     total = inputs[0]
     for term in inputs[1:]:
-        # With oneDNN, the optimizer takes a row in an AddV2 for a bias, and fuses it into a kernel that refuses it.
-        # An AddN of two terms gives the same bits from either.
+        # With oneDNN, Grappler mistakes a one-row AddV2 operand for a bias, and fuses it into a kernel that rejects it.
+        # A two-term AddN is safe, as its order cannot change the result.
         total = _add_two(add, [total, term]) if is_one_row else gen_math_ops.add_v2(total, term)
     total.set_shape(shape)
     return total

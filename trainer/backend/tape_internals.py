@@ -22,14 +22,14 @@ def is_recording() -> bool:
 
 
 def unrecorded(function: Callable[[], Any]) -> tuple[Any, list[tf.Variable]]:
-    """Runs it hidden from every tape. Returns its result, and the trainable variables that it read."""
+    """Runs `function` hidden from every tape. Returns its result and the trainable variables that it read."""
     with record.VariableWatcher() as watcher, record.stop_recording():
         result = function()
     return result, list(watcher.watched_variables())
 
 
 def record_operation(outputs: list[tf.Tensor], inputs: list[tf.Tensor], backward: Callable) -> None:
-    """Unlike `tf.custom_gradient` it takes outputs as they are, masks and all, and keeps nothing in a global."""
+    """Records a custom backward pass. Unlike `tf.custom_gradient`, it keeps output masks and no global references."""
     record.record_operation("Recomputed", outputs, inputs, backward)
 
 
@@ -47,7 +47,7 @@ def _with_own_context(state: dict[str, Any]) -> dict[str, Any]:
 
 
 def without_autocast() -> contextlib.AbstractContextManager:
-    """Inside a mixed-precision layer, a Keras variable's `value` is a cast tensor."""
+    """Turns autocast off. Inside a mixed-precision layer, a Keras variable's `value` would be a cast tensor."""
     return internals.keras_globals({"autocast_scope": None})
 
 
@@ -64,7 +64,7 @@ def set_mask(tensor: tf.Tensor, mask: Any) -> None:
 
 @contextlib.contextmanager
 def in_place_of_recompute_grad(recompute: Callable[[Callable, tuple, dict], Any]) -> Iterator[None]:
-    """Reroutes `tf.recompute_grad`, and so `keras.remat` and `RematScope`, also where it was applied long ago."""
+    """Routes `tf.recompute_grad`, `keras.remat` and `RematScope` to `recompute`, even if applied beforehand."""
 
     def decorate(plain: Callable, function: Callable, arguments: tuple, options: dict) -> Any:
         if getattr(function, "__qualname__", "") != "recompute_grad.<locals>.inner":

@@ -23,7 +23,7 @@ def has_local_cores() -> bool:
 def address() -> str:
     """The address of the TPU to use. For a bare name, TensorFlow calls the cloud's metadata host.
 
-    A single VM often has its own name in TPU_NAME, so its cores come first. A pod's coordinator sees none.
+    A single VM often has its own name in TPU_NAME, so local cores take precedence. A pod's coordinator has none.
     """
     name = os.environ.get("TPU_NAME") or LOCAL
     if not name.startswith("grpc://") and has_local_cores():
@@ -43,7 +43,7 @@ def connect(address: str) -> tuple[Any, Any]:
 
 @functools.cache
 def strategy_for_tracing(cores: int) -> Any:
-    """The real TPUStrategy, on cores that are not there. Its variables live on the host, and its graphs cannot run."""
+    """A real TPUStrategy on fake cores. Its variables live on the host, and its graphs can be traced but not run."""
     names = ["CPU:0", *(f"TPU:{core}" for core in range(cores))]
     devices = [types.SimpleNamespace(name=f"/job:localhost/replica:0/task:0/device:{name}") for name in names]
     metadata = tf.tpu.experimental.TPUSystemMetadata(cores, 1, cores, None, devices)

@@ -41,7 +41,7 @@ def as_decimal(scalar: Any) -> float:
 
 
 def unique(items: Iterable[_Item]) -> list[_Item]:
-    """By identity, as `==` on variables compares their values."""
+    """Deduplicates by identity, as `==` on variables compares their values."""
     return list({id(item): item for item in items}.values())
 
 
@@ -72,7 +72,7 @@ def is_finite(variable: Any) -> bool:
     value = read(variable)
     if not value.dtype.is_floating:
         return True
-    # A sum needs no copy of the tensor, and is finite in all but the rarest healthy case.
+    # Try the sum first: it allocates no tensor, and is finite unless a value is not or the sum overflows.
     return bool(tf.math.is_finite(tf.reduce_sum(value))) or bool(tf.reduce_all(tf.math.is_finite(value)))
 
 
@@ -132,7 +132,7 @@ class Partitioned:
 
 
 class Backup:
-    """The one way to take back a change to variables, on the host or in a trace.
+    """Snapshots variables for a rollback, on the host or in a trace. The package has no other way to undo a change.
 
     A value is copied only when its variable is next written. As a context, it restores them on leaving.
 
@@ -140,7 +140,7 @@ class Backup:
     """
 
     def __init__(self, variables: Iterable[Any], in_variables: bool = False) -> None:
-        """`in_variables` keeps the values in variables, so that one call of a trace can save and a later restore."""
+        """`in_variables` stores the snapshot in variables, so that it lasts from one call of a trace to the next."""
         self._variables = [part for each in variables for part in _local_parts(each)]
         self._in_variables = in_variables
         self._values: list[Any] = [read(variable) for variable in self._variables]
@@ -154,7 +154,7 @@ class Backup:
         return [variable for variable, value in pairs if not tf.reduce_all(read(variable) == value)]
 
     def save(self, when: Any = None, only: Iterable[Any] | None = None) -> None:
-        """Takes the present values, if the boolean tensor `when` is true or absent."""
+        """Updates the snapshot of all variables, or of `only`, unless the boolean tensor `when` is false."""
         chosen = set(map(id, self._variables if only is None else only))
         for index, variable in enumerate(self._variables):
             if id(variable) not in chosen:
@@ -186,8 +186,8 @@ def made_locally(everything: bool = False, but_not_metrics: bool = False) -> con
     """Variables made in here are mirrored with no aggregation, so each replica writes only its own copy.
 
     `traced/replicas.py` keeps the copies equal, so TensorFlow need not all-reduce at each write.
-    Without `everything`, a variable that is not trained keeps the aggregation that its maker asked for.
-    `but_not_metrics` leaves those as Keras makes them, so that `model.evaluate` still adds up all replicas.
+    Without `everything`, a non-trainable variable keeps the aggregation that it was created with.
+    `but_not_metrics` leaves metric variables as Keras makes them, so that `model.evaluate` still sums all replicas.
     """
     return tf.variable_creator_scope(functools.partial(_make_locally, everything, but_not_metrics))
 

@@ -16,9 +16,9 @@ import tensorflow as tf
 from trainer.backend import cluster_internals, exchange, exits
 
 _FAILED = "failed"
-_FAILURE = "Another worker failed"  # Begins a report. After an abort it arrives inside TensorFlow's own error text.
+_FAILURE = "Another worker failed"  # Prefix of a failure report. After an abort it is inside TensorFlow's error text.
 _REPORT_SECONDS = 15  # How long a worker that has failed waits for the others to take its report.
-_SIGNAL_SECONDS = 20  # How long a worker that has a signal still waits for the others.
+_SIGNAL_SECONDS = 20  # How long a worker still waits for the others after receiving a signal.
 _PROBE_SECONDS = 2
 _NETWORK_ERRORS = (
     tf.errors.UnavailableError,
@@ -31,7 +31,7 @@ _has_signal: contextvars.ContextVar[Callable[[], object]] = contextvars.ContextV
 
 
 class WorkerError(RuntimeError):
-    """Another worker failed, or is doing something else."""
+    """Another worker failed, or is out of step with this one."""
 
 
 class WorkerLost(WorkerError):
@@ -118,7 +118,7 @@ class Team:
 
     @contextlib.contextmanager
     def giving_up_after(self, has_signal: Callable[[], object]) -> Iterator[None]:
-        """For code that defers signals. Once one has come, `gather` does not wait for ever on a stalled worker."""
+        """For code that defers signals: once `has_signal()` is true, `gather` times out on a stalled worker."""
         token = _has_signal.set(has_signal)
         try:
             yield
@@ -127,7 +127,7 @@ class Team:
 
     @contextlib.contextmanager
     def explaining_loss(self) -> Iterator[None]:
-        """An error on one worker ends this context on all, and the others' errors name that worker."""
+        """Propagates an error on one worker to all the others, whose errors then name that worker."""
         try:
             yield
         except Exception as error:
@@ -139,7 +139,7 @@ class Team:
             raise
 
     def _report(self, error: Exception) -> None:
-        """Tries a `gather` first: an abort also reaches workers inside a step, but leaves the cluster unusable."""
+        """Tells the other workers of an error. Falls back on an abort, which interrupts steps but ends the cluster."""
         vars(error)["_told_to_workers"] = True
         summary = f"{type(error).__name__}: {error}".splitlines()[0]
         text = f"{_FAILURE} ({self.names[self.rank]}) with {summary[:300]!r}."
@@ -149,14 +149,14 @@ class Team:
             cluster_internals.abort_all_workers(text)
 
     def _explain(self, error: Exception) -> WorkerError | None:
-        """None if the other workers are not the cause. A bucket raises errors of the same types."""
+        """Turns a network error into a WorkerError, or None if no worker caused it: buckets raise the same types."""
         if told := re.search(rf"""{_FAILURE} .*['"]\.""", str(error)):
             return WorkerError(f"{told[0]} {_RESTART}")
         others = self._addresses
         del others[self.names[self.rank]]
         if unreachable := _unreachable(others):
             return lost(f"Another worker died, has left or cannot be reached: {listed(unreachable)}.")
-        if re.search("collective|coordination", str(error), re.IGNORECASE):  # As when it has been restarted already.
+        if re.search("collective|coordination", str(error), re.IGNORECASE):  # E.g. the dead worker has restarted.
             return lost(f"Another worker died or did not answer. TensorFlow says: {str(error)[:1000]}")
         return None
 
@@ -180,7 +180,7 @@ def is_listening(address: str) -> bool:
 
 
 def _unreachable(addresses: dict[str, str]) -> dict[str, str]:
-    """Workers that refuse a connection may only have exited first, so those that are silent take the blame."""
+    """The workers to blame. Silent ones come first, as one that refuses connections may merely have exited early."""
     with futures.ThreadPoolExecutor(64) as pool:
         errors = dict(zip(addresses, pool.map(_probe, addresses.values()), strict=True))
     failed = [name for name, error in errors.items() if error]
@@ -189,7 +189,7 @@ def _unreachable(addresses: dict[str, str]) -> dict[str, str]:
 
 
 def _probe(address: str, wants_reply: bool = True) -> OSError | None:
-    """The kernel accepts connections for a frozen process too. Only a live gRPC server then sends its settings."""
+    """The error from contacting a worker, or None. A frozen process still accepts connections, but cannot reply."""
     host, _, port = address.rpartition(":")
     try:
         with socket.create_connection((host.strip("[]"), int(port)), timeout=_PROBE_SECONDS) as connection:
