@@ -9,14 +9,14 @@ import keras
 import numpy as np
 import tensorflow as tf
 
-MAX_PARTS = 8  # A longer list is data, and not the parts of a batch, unless the lengths of other parts say so.
+MAX_PARTS = 8  # A longer list is read as rows, not as separate inputs, unless the other arrays' lengths disagree.
 
 
 @dataclasses.dataclass(frozen=True)
 class Rules:
     allow_nan: bool = False
     float64: bool = False
-    """Whether float64 stays float64, and does not become Keras's floatx."""
+    """Whether to keep float64 instead of casting it to Keras's floatx."""
 
     def dtype(self, given: np.dtype) -> np.dtype:
         dtype = given.newbyteorder("=")
@@ -58,7 +58,7 @@ class Column:
 
 
 def convert(data: Any, name: str, rules: Rules, special: Callable[[Any, str], Any]) -> Any:
-    """The same tuples and dicts, with `special(leaf, name)` for each leaf, or a `Column` where that returns None."""
+    """Maps nested tuples and dicts: each leaf becomes `special(leaf, name)`, or a `Column` if that returns None."""
     dense = list(filter(is_dense, _leaves(data)))
     lengths = {len(leaf) for leaf in dense if not _is_list_of_arrays(leaf)}
     lengths = lengths or {len(leaf) for leaf in dense if len(leaf) > MAX_PARTS}
@@ -86,7 +86,7 @@ def _leaves(data: Any) -> list[Any]:
 
 
 def is_dense(value: Any) -> bool:
-    """Whether it is a list, or an array with rows. Arrow's have no shape."""
+    """Whether the value is a list or a dense array of rank 1 or more. Arrow arrays have no `shape`."""
     if isinstance(value, list | range):
         return True
     if isinstance(value, tf.RaggedTensor) or not (hasattr(value, "__array__") and hasattr(value, "__len__")):
@@ -106,7 +106,7 @@ def _are_inputs(arrays: list[Any], name: str, lengths: set[int]) -> bool:
     """Tells Keras's list of inputs from a list of rows, by the `lengths` of the other parts."""
     if lengths and len(arrays) > MAX_PARTS:
         return len(arrays) not in lengths and all(len(array) in lengths for array in arrays)
-    if lengths:  # Where both readings fit, as with two inputs in a batch of two rows, Keras's wins.
+    if lengths:  # If both fit, as with two inputs of two rows each, read it as Keras's list of inputs.
         return len(arrays) not in lengths or all(len(array) in lengths for array in arrays)
     if len({tuple(array.shape) for array in arrays}) > 1:
         return True
@@ -117,7 +117,7 @@ def _are_inputs(arrays: list[Any], name: str, lengths: set[int]) -> bool:
 
 
 def to_array(value: Any, name: str, allow_nan: bool) -> np.ndarray:
-    """One array of numbers or strings, in its own precision."""
+    """Converts to one NumPy array of numbers or strings, keeping its precision."""
     if not is_dense(value):
         raise TypeError(
             f"{name} is {'None' if value is None else 'a ' + type(value).__name__}, which is not an array of "
@@ -143,7 +143,7 @@ def to_array(value: Any, name: str, allow_nan: bool) -> np.ndarray:
 
 
 def as_array(value: Any) -> np.ndarray:
-    """As `np.asarray`, but Python's text stays objects.
+    """Like `np.asarray`, but Python strings stay objects.
 
     NumPy's own strings drop trailing zero bytes, turn the numbers beside them into text, and are all padded to the
     longest.
@@ -159,7 +159,7 @@ def as_array(value: Any) -> np.ndarray:
 
 
 def _from_objects(objects: np.ndarray, name: str) -> np.ndarray:
-    """Numbers, or rows such as a Series of lists has."""
+    """Converts an object array that holds numbers or rows, such as a Series of lists."""
     array = np.array(objects.tolist())
     if array.dtype.kind in "biufc" or is_text(array := np.array(objects.tolist(), object)):
         return array

@@ -1,6 +1,6 @@
 """A source as a stream. A `Prefetcher` reads its batches ahead, and a `Packer` makes pages of them.
 
-Each batch knows its own place, so the place of the stream never depends on how far the prefetcher has got.
+Each batch carries its own place, so the stream's place never depends on how far ahead the prefetcher has read.
 """
 
 import contextlib
@@ -21,7 +21,7 @@ from trainer.data.source import START, Batch, Description, Place, Source
 from trainer.data.stream import Page, checksum, cut
 from trainer.messages import warn
 
-_LINGER = 0.005  # Seconds. Quick input fills a page in this time, and slow input is trained on as it comes.
+_LINGER = 0.005  # Seconds to wait for a full page. Slower input is trained on as it arrives.
 
 Reading = Literal["all", "own rows", "own shard", "pod shard"]
 """What a worker reads: whole batches, its rows of each, or a shard. A pod's one process reads each host's shard."""
@@ -50,11 +50,11 @@ class Batches:
         cursor = Cursor(source, limit, may_be_empty=self._is_shard)
         passes = passes_without_hooks if source.max_prefetch is None else 0
         self._reader = Prefetcher(source, cursor, while_waiting, passes)
-        self._place = START  # That of the next batch to be taken.
-        self._begun = -1  # The last pass of which the source has been told.
+        self._place = START  # The place of the next batch to be taken.
+        self._begun = -1  # The last pass for which `source.begin_pass` was called.
         self._committed: Batch | None = None  # The last batch before the last commit.
-        self._resumed: dict[str, Any] = {}  # The state, until a batch is taken.
-        self._opening: list[int] = []  # Checksums of the first rows, where those are read anyway.
+        self._resumed: dict[str, Any] = {}  # The restored state, used until a batch is taken.
+        self._opening: list[int] = []  # Checksums of the first rows, if they had to be read to learn the spec.
         self._capacity = 0
         try:
             self._learn_shapes()
@@ -84,7 +84,7 @@ class Batches:
         return None if self.length is None else max(self.length - self._place.position, 1)
 
     def first(self) -> Batch:
-        """The next batch, which stays the next."""
+        """Returns the next batch without consuming it."""
         self._begin(self._place.passes)
         batch = self._reader.first(self._place.passes) or self._padding(1)[0]
         self._give_warnings()
@@ -110,13 +110,13 @@ class Batches:
         return self.accept(batches, self._hosts.agree(batches) if self._hosts else None)
 
     def offer(self, limit: int) -> list[Batch]:
-        """The next batches that could make a page. A shard that has ended has none."""
+        """The candidate batches for the next page, not yet consumed. Empty for a shard that has ended."""
         with self._waiting():
             if not self._capacity:
                 self.first()
             self._begin(self._place.passes)
             ahead = self._capacity if self._source.max_prefetch is None else self._source.max_prefetch
-            must_match = self._hardware.workers > 1 and not self._hosts  # Those workers do not agree on their pages.
+            must_match = self._hardware.workers > 1 and not self._hosts  # These workers cannot negotiate page sizes.
             linger = None if must_match else _LINGER
             batches = self._reader.available(self._place.passes, min(limit, self._capacity), ahead, linger)
         self._give_warnings()
@@ -125,7 +125,7 @@ class Batches:
         return self._packer.alike(batches)
 
     def accept(self, batches: list[Batch], agreed: hosts.Agreed | None) -> Page:
-        """Takes the batches on offer, or as many as the hosts have agreed on."""
+        """Consumes the batches from `offer`, or as many as the hosts agreed on, and packs them into a page."""
         if agreed:
             batches = batches[: len(agreed.counts)] or self._padding(len(agreed.counts))
         ends_pass = agreed.ends_pass if agreed else bool(batches[-1].ends_pass)
@@ -206,7 +206,7 @@ class Batches:
         self._committed, self._resumed = None, {}
 
     def _facts(self) -> dict[str, Any]:
-        """What a resumed run compares."""
+        """The facts about the data that a resume compares with the checkpoint's."""
         return {
             "batch_size": self.batch_size,
             "length": self.length,
@@ -233,7 +233,7 @@ class Batches:
             self._begun = passes
 
     def _padding(self, count: int) -> list[Batch]:
-        """For a shard that has ended before the others. No row of it is counted."""
+        """Filler batches for a shard that has ended before the others. Their rows are not counted."""
         like, last = self._reader.cursor.newest, self._last_taken()
         leaves = like.leaves if like else hosts.zeros(self.spec)
         state = last.state if last else self._resumed.get("source")

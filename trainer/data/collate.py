@@ -1,6 +1,6 @@
 """Turns what Python code gives into tensors: a ready-made batch, or examples that are stacked into one.
 
-All is copied at once, as that code may fill the same buffer again.
+Everything is copied immediately, as the user's code may reuse its buffers.
 """
 
 from collections.abc import Mapping, Sequence
@@ -13,7 +13,7 @@ from trainer.data import arrays, sparse
 
 
 def batch_tensors(batch: Any, name: str, rules: arrays.Rules) -> Any:
-    """A ready-made batch. A scalar in it stays one."""
+    """Converts a ready-made batch to tensors. Scalars stay scalars."""
 
     def sparse_or_scalar(value: Any, name: str) -> Any:
         if sparse.is_sparse(value):
@@ -27,7 +27,7 @@ def batch_tensors(batch: Any, name: str, rules: arrays.Rules) -> Any:
         return tf.constant(leaf.read()) if isinstance(leaf, arrays.Column) else leaf
 
     with tf.device("CPU:0"):
-        if type(batch) is tuple and all(map(_is_plain, batch)):  # The usual batch is spared the search for other forms.
+        if type(batch) is tuple and all(map(_is_plain, batch)):  # Fast path for a tuple of numeric arrays.
             return tuple(tensor(arrays.Column(f"{name}[{i}]", part, rules, [])) for i, part in enumerate(batch))
         return tf.nest.map_structure(tensor, arrays.convert(_with_tuples(batch), name, rules, sparse_or_scalar))
 
@@ -37,7 +37,7 @@ def _is_plain(part: Any) -> bool:
 
 
 def _with_tuples(batch: Any, is_top: bool = True) -> Any:
-    """PyTorch collates the parts of a batch into a list, and strings into a tuple. Keras allows a last part of None."""
+    """Normalises a batch: PyTorch collates parts into a list and strings into a tuple; Keras allows a last None."""
     if isinstance(batch, Mapping):
         return {key: _with_tuples(value, False) for key, value in batch.items()}
     if isinstance(batch, tuple) and batch and not is_top and all(isinstance(part, str | bytes) for part in batch):
@@ -58,7 +58,7 @@ def _are_parts(values: list[Any], is_top: bool) -> bool:
 
 
 def copied(example: Any, is_top: bool = True) -> Any:
-    """One example as tuples and dicts of NumPy arrays."""
+    """Copies one example into tuples and dicts of NumPy arrays."""
     if type(example) is np.ndarray:
         return example.copy()
     if isinstance(example, tuple) or (isinstance(example, list) and _are_parts(example, is_top)):
@@ -77,7 +77,7 @@ class Collator:
         self._dtypes: dict[str, np.dtype] = {}
 
     def stack(self, examples: list[Any], indices: Sequence[int] | np.ndarray) -> Any:
-        """The examples have been `copied`. `indices` are for messages."""
+        """Stacks results of `copied` into a batch. `indices` are only for error messages."""
         self._first = self._first or (indices[0], examples[0])
         return self._stack(examples, self._first[1], indices, "")
 

@@ -1,4 +1,4 @@
-"""Reads a source one batch at a time, pass after pass, and counts where it is."""
+"""Reads a source one batch at a time, pass after pass, and tracks the place."""
 
 import contextlib
 import itertools
@@ -13,7 +13,7 @@ from trainer.data.source import START, Batch, OwnRows, Place, Source, with_rows
 
 class Cursor:
     def __init__(self, source: Source, limit: int | None, may_be_empty: bool) -> None:
-        """With a `limit`, each pass is the source's first batches. If those may vary, they are kept in memory."""
+        """With a `limit`, each pass is the source's first `limit` batches, cached in memory if they could vary."""
         self.place = START
         """The place of the next batch to be read."""
         self.newest: Batch | None = None
@@ -29,7 +29,7 @@ class Cursor:
         return self.newest is not None and self.newest.ends_pass is None
 
     def fetch(self) -> Batch | None:
-        """The next batch, or None at the end of a pass. This is the slow part; give its result to `count`."""
+        """Reads the next batch, or None at the end of a pass. This is the slow part; pass its result to `count`."""
         source = self._source
         source.rng.activate()
         if self._pass is None:
@@ -63,12 +63,12 @@ class Cursor:
             self.newest.ends_pass = ends_pass
 
     def go_near(self, place: Place, state: Any) -> Place | None:
-        """As `Source.set_state`. Give its result to `jump`."""
+        """Seeks to `place` or before it, as `Source.set_state` does. Pass the result to `jump`."""
         if self.limit is None:
             return self._source.set_state(place, state)
         if place.passes == 0:
             return None
-        while self._source.varies and self.place.passes == 0:  # The first pass cannot be begun again.
+        while self._source.varies and self.place.passes == 0:  # Finish and cache the unrepeatable first pass.
             self.count(self.fetch())
         return Place(place.passes, 0, 0)
 

@@ -1,7 +1,7 @@
-"""Tells whether two splits hold the same random draws.
+"""Detects splits that hold identical randomly generated rows.
 
-Each call of `data` starts from the run's seed, so that a split by a permutation is the same in each. Rows that are
-drawn there would then be the same in each split too.
+Each call of `data` starts from the run's seed, so that a split by permutation is consistent across calls. As a side
+effect, rows that `data` generates at random are identical in every split.
 """
 
 import numpy as np
@@ -17,7 +17,7 @@ def digests(first_rows: list[np.ndarray]) -> Digests:
 
 
 def repeated(training: Digests, first_rows: list[np.ndarray]) -> set[int]:
-    """Which arrays begin as those of training do, by more than chance."""
+    """The indices of the arrays whose first rows equal the training split's, beyond what chance would explain."""
     found = set()
     for index, (theirs, ours) in enumerate(zip(training, digests(first_rows), strict=False)):
         count = min(len(theirs), len(ours))
@@ -27,7 +27,7 @@ def repeated(training: Digests, first_rows: list[np.ndarray]) -> set[int]:
 
 
 def may_be_picked(training: Digests, first_rows: list[np.ndarray], redrawn: list[np.ndarray], drawn: set[int]) -> bool:
-    """Whether the `drawn` arrays may be mere noise beside examples that a permutation has picked for this split.
+    """Whether the `drawn` arrays may be only noise next to real examples that a permutation picked for this split.
 
     Such examples differ from training's, and change with the seed. So do noisy targets, but those are narrower than
     their inputs, or as wide and after them.
@@ -41,7 +41,7 @@ def may_be_picked(training: Digests, first_rows: list[np.ndarray], redrawn: list
 
 
 def _is_varied(rows: np.ndarray, checksums: list[int]) -> bool:
-    """A few labels, ratings or masks can be equal by chance."""
+    """Whether the rows vary enough that a match is no accident. A few labels, ratings or masks can match by chance."""
     distinct = len(set(checksums))
     if distinct > 8:
         return True

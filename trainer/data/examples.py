@@ -27,10 +27,10 @@ _CHUNK_BYTES, _ALIGNMENT = 1 << 22, 64
 
 @attrs.frozen(eq=False)
 class _Window:
-    """What pages are cut from: the full batches of a pass, as many of them as stream at once, or the short batch."""
+    """A run of batches to cut pages from: a pass's full batches, as many as stream at once, or its short batch."""
 
     key: int | None
-    """That of the pass's order."""
+    """The pass's `Order.key`."""
     starts: range
     """The example at which each batch starts."""
     form: Form
@@ -65,11 +65,11 @@ class Examples:
             batch_bytes = _row_bytes(self._columns) * order.size
             self._window_batches = min(max(hardware.page_bytes // batch_bytes, 1), self._window_batches)
 
-        self._origin = START  # Where this process began,
-        self._taken = 0  # and the batches since, over all passes.
+        self._origin = START  # The place at which this process started or resumed.
+        self._taken = 0  # Batches taken since `_origin`, over all passes.
         self._window: _Window | None = None
         self._reader = futures.ThreadPoolExecutor(1, "read arrays")  # For arrays that stream from the host.
-        self._coming: dict[tuple[int | None, int], futures.Future[_Window]] = {}  # One window, by its key and start.
+        self._coming: dict[tuple[int | None, int], futures.Future[_Window]] = {}  # Keyed by (order key, start).
 
     @property
     def batches_left(self) -> int | None:
@@ -92,7 +92,7 @@ class Examples:
         return page
 
     def commit(self) -> None:
-        """Any place is a matter of arithmetic, so nothing is kept."""
+        """Nothing to release: any place can be computed from the count of batches."""
 
     def finish_pass(self) -> None:
         """Arrays have no hook to call."""
@@ -168,7 +168,7 @@ class Examples:
         return Page(window.form, window.tensors, start, count, ends_pass, window.order[start : start + count])
 
     def _next_window(self, place: Place) -> _Window:
-        """Where the arrays stream, the one after it is read while it is trained on."""
+        """The window at `place`. For arrays that stream from the host, it also prefetches the following one."""
         futures.wait(self._coming.values())
         wanted = self._order.key(place.passes), place.examples
         window = self._coming[wanted].result() if wanted in self._coming else self._read_window(*wanted)
@@ -186,7 +186,7 @@ class Examples:
         else:
             form, lines, count = self._usual, self._window_batches, min(left // size, self._window_batches)
         starts = range(start, start + count * size, size)
-        # Every window of a form has one shape, or XLA would compile again. The filler is never run.
+        # Pad every window of a form to one shape, or XLA would recompile. The padding is never run.
         order = np.resize(self._order.indices(key)[start : starts.stop], (lines, size))
         tensors, devices = [], self._devices(form)
         for host, (device, own) in enumerate(zip(devices, np.split(order, len(devices), axis=1), strict=True)):
@@ -205,7 +205,7 @@ def _on(device: str, array: Any) -> tf.Tensor:
 
 
 def can_gather(columns: list[Any], hardware: Hardware) -> bool:
-    """Whether the columns can be `Examples`. Ragged ones can where all are held whole on one CPU."""
+    """Whether `Examples` can serve these columns. Ragged ones need all arrays resident on a single CPU device."""
     dense = [column for column in columns if isinstance(column, Column)]
     takes_ragged = hardware.strategy is None and hardware.kind == "cpu" and is_resident(dense)
     kinds = (Column, RaggedColumn) if takes_ragged else Column
@@ -217,7 +217,7 @@ def is_resident(columns: list[Column]) -> bool:
 
 
 def checksum_of(columns: list[Any]) -> int | None:
-    """Of arrays that stream, it takes some rows. None if no column has one."""
+    """A checksum of the columns, sampling 256 rows of arrays too large to be resident. None if no column has one."""
     dense = [column for column in columns if isinstance(column, Column)]
     sums = [column.checksum() for column in columns if not isinstance(column, Column)]
     if not is_resident(dense):
@@ -234,7 +234,7 @@ def _row_bytes(columns: list[Column]) -> int:
 
 
 def _whole(column: Column | RaggedColumn) -> Any:
-    """All the rows. A large column becomes a tensor in one copy, where `tf.constant` would make two."""
+    """All of a column's rows. A large column becomes a tensor with one copy, where `tf.constant` would make two."""
     if isinstance(column, RaggedColumn):
         return column.tensor
     rows, size = len(column.array), column.array.size * column.dtype.itemsize

@@ -1,4 +1,4 @@
-"""What a Grain dataset says about itself. Its iterators have a state, so they need no more than `own_state`."""
+"""Inspects Grain datasets. Their iterators have `get_state` and `set_state`, so `own_state` resumes them."""
 
 import contextlib
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ def has_index(data: Any) -> bool:
 
 
 def stages(data: Any, *kinds: str) -> list[Any]:
-    """Those with one of these words in the name of their class."""
+    """The dataset's stages whose class name contains one of `kinds`."""
     own = [data] if any(kind in type(data).__name__ for kind in kinds) else []
     return own + [stage for parent in data.parents for stage in stages(parent, *kinds)]
 
@@ -39,7 +39,8 @@ class ByIndex(Iterator[Any]):
 
     def __init__(self, dataset: Any, epoch: int) -> None:
         self._splits = _splits_of_a_shuffle(dataset) if epoch else []
-        self._dataset = dataset.shuffle(seed=0) if self._splits else dataset  # A fixed split also has a fixed order.
+        # A split pinned to its first cut needs a reshuffle each epoch.
+        self._dataset = dataset.shuffle(seed=0) if self._splits else dataset
         self._length = dataset.__len__()
         self._offset = 0 if is_endless(dataset) else epoch * self._length
         self._index = 0
@@ -47,11 +48,11 @@ class ByIndex(Iterator[Any]):
     def __next__(self) -> Any:
         while self._index < self._length:
             with contextlib.ExitStack() as stack:
-                for split in self._splits:  # Grain has only this private switch to keep a slice's first cut.
+                for split in self._splits:  # A private Grain flag: keep the slice's first-epoch examples.
                     stack.enter_context(patching.replaced(split, "_wrap_around", True))
                 item = self._dataset[self._offset + self._index]
             self._index += 1
-            if item is not None:  # What a filter has dropped.
+            if item is not None:  # None marks an item that a filter dropped.
                 return item
         raise StopIteration
 
@@ -63,9 +64,9 @@ class ByIndex(Iterator[Any]):
 
 
 def _splits_of_a_shuffle(dataset: Any) -> list[Any]:
-    """In a later epoch, `shuffled[:n]` would cut another order, and so take rows of the split `shuffled[n:]`.
+    """The slices of a shuffle that act as splits. In later epochs `shuffled[:n]` would leak rows of `shuffled[n:]`.
 
-    A slice with a step is a shard, and a `repeat` has the epochs that the user asked for.
+    Excluded: a slice with a step, which is a shard, and a dataset with `repeat`, whose epochs the user chose.
     """
     if stages(dataset, "Repeat"):
         return []

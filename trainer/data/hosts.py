@@ -13,7 +13,7 @@ from trainer.data.source import Batch, Source, with_rows
 
 class Agreed(NamedTuple):
     counts: np.ndarray
-    """A line for each batch of the page, with each host's rows."""
+    """Row counts, of shape (batches in the page, hosts)."""
     ends_pass: bool
     is_even: bool
     """Whether every replica gets a row of every batch."""
@@ -40,7 +40,7 @@ class Hosts:
         return agreed(offers, self._replicas_a_host, self._name)
 
     def tell_of(self, error: BaseException) -> None:
-        """In place of `agree`, so that all the workers stop at the same step."""
+        """Sends this worker's read error in place of `agree`, so that all workers stop at the same step."""
         self._team.gather(f"{error!r:.300}", "the next page")
 
 
@@ -51,12 +51,12 @@ def whole(shards: Sequence[Sequence[Any]]) -> tuple[int | None, int | None, bool
 
 
 def offer(batches: list[Batch]) -> tuple[list[int], bool]:
-    """The rows of a host's next batches, and whether they end its pass. One whose shard has ended has none."""
+    """The row count of each of a host's next batches, and whether they end its pass. An ended shard has none."""
     return [batch.own_rows for batch in batches], not batches or bool(batches[-1].ends_pass)
 
 
 def agreed(offers: list[tuple[list[int], bool]], replicas_a_host: int, name: str) -> Agreed:
-    """Which of the batches on offer make the next page."""
+    """Decides from all hosts' offers how many batches make the next page."""
     count = min((len(rows) for rows, _ in offers if rows), default=0)
     if not count:
         raise ValueError(f"{name} is empty on every host. Check its files and filters.")

@@ -1,4 +1,4 @@
-"""The traps of a Hugging Face `IterableDataset`. No public name tells of its stages."""
+"""Workarounds for Hugging Face's `IterableDataset`, whose stages have no public API."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -9,14 +9,14 @@ def is_stream(data: Any) -> bool:
 
 
 def has_shuffle_buffer(data: Any) -> bool:
-    """Its state leaves that buffer out, so loading it would drop those examples."""
+    """Whether it shuffles through a buffer. `state_dict` omits the buffer, so loading would drop those examples."""
     return any("BufferShuffled" in type(stage).__name__ for stage in _stages(data))
 
 
 def takes_epochs(data: Any) -> bool:
-    """Whether any object has a `set_epoch` that is safe to call.
+    """Whether `data`, of any type, has a `set_epoch` that is safe to call.
 
-    That of a stream also reseeds a shuffle before a `take` or `skip`, so the splits made by those would leak.
+    On an `IterableDataset` it also reseeds a shuffle before a `take` or `skip`, which would leak between those splits.
     """
     cuts = [stage for stage in _stages(data) if type(stage).__name__.startswith(("Take", "Skip"))]
     splits_at_random = any(hasattr(stage, "shift_rngs") for cut in cuts for stage in _stages(cut))
@@ -24,7 +24,7 @@ def takes_epochs(data: Any) -> bool:
 
 
 def _stages(data: Any) -> Iterator[Any]:
-    """All that feed a stream, or one of its stages."""
+    """All stages upstream of an `IterableDataset`, or of one of its stages."""
     inputs = [getattr(data, name, None) for name in ("_ex_iterable", "ex_iterable")]
     for stage in [*inputs, *getattr(data, "ex_iterables", ())]:
         if stage is not None:

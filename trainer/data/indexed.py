@@ -1,4 +1,4 @@
-"""Examples that are loaded by index, batch by batch. Each worker loads its own rows alone."""
+"""Examples that are loaded by index, batch by batch. Each worker loads only its own rows."""
 
 import zlib
 from collections.abc import Callable, Generator
@@ -90,7 +90,7 @@ class Indexed(Source):
         )
 
     def _load(self, rows: np.ndarray) -> Any:
-        """Seeding costs more than a cheap example does, so it begins once an example has drawn."""
+        """Loads the rows. Reseeding per example is slow, so it starts only once `__getitem__` has used an RNG."""
         if not self._has_items:
             return self._read(rows)
         with self._torch.swapped_in():

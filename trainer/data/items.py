@@ -13,7 +13,7 @@ from trainer.data.arrays import Rules, is_dense
 
 
 def has_items(value: Any, name: str, is_part: bool = False) -> bool:
-    """Whether its examples must be fetched one by one. What `is_part` of a tuple or dict cannot hold batches."""
+    """Whether examples must be fetched one by one. `is_part` marks a member of a tuple or dict, never batches."""
     if isinstance(value, list):
         return _is_list_of_records(value, name, is_part)
     if isinstance(value, str | bytes | Mapping | tuple | range) or hasattr(value, "__array__"):
@@ -23,7 +23,7 @@ def has_items(value: Any, name: str, is_part: bool = False) -> bool:
 
 
 def _is_list_of_records(values: list[Any], name: str, is_part: bool) -> bool:
-    """A list of numbers, or of tuples of numbers, is an array."""
+    """Whether a list holds one dict or tuple per example. A list of numbers, or of tuples of numbers, is an array."""
     if not values or not all(isinstance(value, Mapping | tuple) for value in values[:8]):
         return False
     first = values[0]
@@ -31,7 +31,7 @@ def _is_list_of_records(values: list[Any], name: str, is_part: bool) -> bool:
     has_rows = [is_dense(part) or isinstance(part, Mapping) for part in parts]
     if isinstance(first, Mapping) and not all(has_rows):  # A batch would have rows in every part.
         return True
-    if isinstance(first, tuple) and (is_part or not any(has_rows)):  # Text beside its label makes no matrix.
+    if isinstance(first, tuple) and (is_part or not any(has_rows)):  # Mixed text and numbers cannot be a matrix.
         return len({isinstance(part, str | bytes) for part in parts}) > 1
     kind = "dicts" if isinstance(first, Mapping) else "pairs" if len(first) == 2 else "tuples"
     columns = (
@@ -72,7 +72,7 @@ class ItemColumn:
 
 
 class TableColumn(ItemColumn):
-    """A Hugging Face `Dataset`. Arrow gives many rows at once several times as fast as one by one."""
+    """A Hugging Face `Dataset`, read a batch at a time: Arrow does that several times as fast as row by row."""
 
     def __init__(self, name: str, table: Any, rules: Rules) -> None:
         super().__init__(name, table, rules)
@@ -95,13 +95,13 @@ class TableColumn(ItemColumn):
         return batch
 
     def checksum(self) -> int | None:
-        """Its own fingerprint differs from process to process for data that is made in memory. Some rows do not."""
+        """Hashes 16 sampled rows. The dataset's own fingerprint varies between processes for in-memory data."""
         rows = np.linspace(0, len(self) - 1, 16).astype(int).tolist()
         return zlib.crc32(repr(self._items.with_format("arrow")[rows].to_pydict()).encode())
 
     def _like_first(self, batch: dict[str, Any]) -> dict[str, np.ndarray]:
         def one(first: np.ndarray, array: np.ndarray) -> np.ndarray:
-            # Bytes never pass, as NumPy has dropped their trailing zeros.
+            # Bytes always fail this check, as NumPy has dropped their trailing NULs.
             is_same_kind = array.dtype.kind == ("U" if first.dtype.kind == "O" else first.dtype.kind)
             if not is_same_kind or array.shape[1:] != first.shape[1:] or self._rules.first_nan(array) is not None:
                 raise ValueError

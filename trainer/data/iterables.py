@@ -1,6 +1,6 @@
 """Any iterable as a source: a generator, a PyTorch `DataLoader`, a Grain dataset, an `IterableDataset`.
 
-It gives batches, or with a batch size examples. It resumes by its own state, or by reading the present pass again.
+It yields batches, or examples if there is a batch size. It resumes from its own state, or by replaying the pass.
 """
 
 import collections
@@ -25,7 +25,7 @@ _Begun = tuple[Iterator[Any], own_state.Stateful | None]
 
 
 def is_iterable(data: Any, name: str) -> bool:
-    """Whether it is read from start to end, and not by index."""
+    """Whether the data is read sequentially rather than by index."""
     if grain.is_dataset(data):
         return True
     if isinstance(data, str | bytes | Mapping | tuple | list | range | set) or hasattr(data, "__array__"):
@@ -44,26 +44,26 @@ class IterableSource(Source):
         batch_size: int | None,
         reopen: Callable[[], Any] | None,
     ) -> None:
-        """`reopen` makes the data anew, for one that can be read only once."""
+        """`reopen` recreates the data for the next pass, if it is a one-shot iterator."""
         super().__init__(name, seed, training)
         self._data, self._reopen = data, reopen
         self.uses_batch_size = bool(batch_size) and not _makes_batches(data)
         self.batch_size = self.usual_rows = batch_size if self.uses_batch_size else None
         self._collator = collate.Collator(name, rules) if self.uses_batch_size else None
-        self._rules = dataclasses.replace(rules, allow_nan=True)  # A ready-made batch may mark missing targets so.
+        self._rules = dataclasses.replace(rules, allow_nan=True)  # NaN may mark missing targets in such batches.
         self.endless = grain.is_dataset(data) and grain.is_endless(data)
         if (length := _length(data)) is not None:
             self.length = math.ceil(length / (self.batch_size or 1))
         self._loader = pytorch.LoaderEpochs(data) if pytorch.is_loader(data) else None
         self._torch = pytorch.TorchRng()
         self._uses_state = training and not hugging_face.has_shuffle_buffer(data)
-        self._is_made_anew = isinstance(data, Iterator)  # For each pass, unless `reopen` gives the same one again.
+        self._is_made_anew = isinstance(data, Iterator)  # Recreated each pass, unless `reopen` returns the same one.
         is_known = self._loader or grain.is_dataset(data) or hugging_face.is_stream(data)
-        self._keeps_place = not is_known and own_state.of(data) is not None  # So `iter` may not begin a pass.
+        self._keeps_place = not is_known and own_state.of(data) is not None  # If so, `iter` may not rewind it.
         if not (is_known or self._keeps_place or hasattr(data, "set_epoch")) and (training or not self._is_made_anew):
             self.skip_pass = self._skip_pass
         self._iterator: Iterator[Any] = iter(())
-        self._state: dict[str, Any] | None = None  # After the newest batch.
+        self._state: dict[str, Any] | None = None  # The iterable's state after the newest batch.
         self._to_load: dict[str, Any] | None = None
         self._short_batch_at: Place | None = None
         self._first_rows: list[np.ndarray] = []
@@ -83,13 +83,13 @@ class IterableSource(Source):
                 self._iterator = iterator
             previous, undrawn = saved, self._torch.all_positions()
             if not saved and stateful and inspect.isgenerator(iterator):
-                with contextlib.suppress(Exception):  # It may have no state until it has begun.
+                with contextlib.suppress(Exception):  # A generator may have no state before it starts.
                     previous = {"own": stateful.save()}
         draws_at_start = bool(saved and "previous" in saved)
         has_ended = bool(saved and saved["ended"])
         while not has_ended:
             with self._torch.swapped_in():
-                if stateful and position:  # Its state does not hold the global RNGs.
+                if stateful and position:  # The iterable's state does not include the global RNGs.
                     self._reseed(passes, position)
                 batch, has_ended = self._next_batch(iterator, Place(passes, position, examples))
                 if previous and not position:
@@ -120,7 +120,7 @@ class IterableSource(Source):
         if self._keeps_place and not self._is_made_anew and place.passes:
             if self.training:  # Its order may depend on all the passes so far.
                 return None
-            collections.deque(self._iterator, maxlen=0)  # Else the next pass would lack the batch that has been read.
+            collections.deque(self._iterator, maxlen=0)  # Drain it, or the next pass would miss the batch already read.
         return super().set_state(place, None)
 
     def should_check_last_batch(self, before: Place, place: Place) -> bool:
@@ -134,9 +134,9 @@ class IterableSource(Source):
             self._loader.close()
 
     def _begin_a_batch_early(self, passes: int, saved: dict[str, Any] | None) -> _Begun | None:
-        """For a generator that draws as it starts, perhaps its order. That needs the pass's seed, and not the batch's.
+        """Resumes a generator that draws at its start, as for its order, and so needs the pass's seed, not the batch's.
 
-        So the last batch is read again under that seed, and dropped. None if that does not lead to the saved state.
+        Rereads and drops the last batch under that seed. Returns None if that does not lead to the saved state.
         """
         if not saved or "previous" not in saved:
             return None
@@ -149,14 +149,14 @@ class IterableSource(Source):
         data, epoch = self._data, passes if self.training else 0
         self._reseed(passes)
         if hugging_face.is_stream(data):
-            data = copy.copy(data)  # A state that it has loaded would stick.
+            data = copy.copy(data)  # A loaded state would persist into later passes.
         if self._loader and data.persistent_workers and not own_state.of(data):
-            data = copy.copy(data)  # Workers that outlive a pass would keep RNGs that no checkpoint holds.
+            data = copy.copy(data)  # Persistent workers would keep RNG state that no checkpoint holds.
         if self._loader:
             self._loader.begin(epoch)
         elif hugging_face.takes_epochs(data):
             data.set_epoch(epoch)
-        # A state is kept by the iterable, which loads it before it is begun, or else by its iterator.
+        # The state belongs either to the iterable, which must load it before `iter`, or to its iterator.
         stateful = own_state.of(data) if self._uses_state else None
         if saved and stateful:
             stateful.load(saved["own"])
@@ -173,12 +173,12 @@ class IterableSource(Source):
         return iterator, stateful
 
     def _skip_pass(self, number: int) -> None:
-        """It may shuffle in place, or with an RNG of its own."""
+        """Starts a pass and drops it, to replay side effects such as an in-place shuffle or the data's own RNG."""
         with self._torch.swapped_in():
             next(self._begin(number, None)[0], None)
 
     def _next_batch(self, iterator: Iterator[Any], place: Place) -> tuple[Any, bool]:
-        """Also says whether the iterator has ended."""
+        """Returns the next batch or None, and whether the iterator has ended."""
         size, target = (self._collator and self.batch_size) or 1, self._short_batch_at
         if target and target.passes == place.passes and target.examples > place.examples:
             size = (target.examples - place.examples) % size or size  # So that a full batch starts at the target.
@@ -210,8 +210,8 @@ class IterableSource(Source):
         return leaves[0].shape[0]
 
     def _state_of(self, stateful: own_state.Stateful, place: Place, has_ended: bool) -> dict[str, Any] | None:
-        with contextlib.suppress(TypeError):  # Then it resumes by reading.
-            size = self.batch_size or place.examples  # The first batch tells it.
+        with contextlib.suppress(TypeError):  # A state that cannot be saved: resume by replay instead.
+            size = self.batch_size or place.examples  # Unknown until the first batch, whose rows give it.
             return {"own": stateful.save(), "place": list(place), "ended": has_ended, "batch_size": size}
         return None
 
@@ -221,7 +221,7 @@ class IterableSource(Source):
 
 
 def _makes_batches(data: Any) -> bool:
-    """Whether it is known to, so that a batch size is meant for another split."""
+    """Whether the data is known to be batched already, so that the Trainer's `batch_size` does not apply."""
     if pytorch.is_loader(data):
         return data.batch_sampler is not None
     return grain.is_dataset(data) and bool(grain.stages(data, "Batch"))
@@ -232,5 +232,5 @@ def _length(data: Any) -> int | None:
         return grain.length(data)
     try:
         return len(data) or None
-    except (TypeError, NotImplementedError):  # As a DataLoader over an IterableDataset raises.
+    except (TypeError, NotImplementedError):  # Raised by a DataLoader over an IterableDataset.
         return None

@@ -34,7 +34,7 @@ class _Request:
     default_batch_size: int = 32
 
     def for_shard(self, shard: Shard) -> "_Request":
-        """A shard has its part of the batch size, and seeds of its own."""
+        """The request for one shard, with its share of the batch size and its own seed."""
         reopen, size = self.reopen, self.batch_size
         if size and size < shard.count:
             raise ValueError(f"batch_size={size} is less than one example for each of {shard.count} shards. Raise it.")
@@ -67,11 +67,11 @@ def open_stream(
     """`name` is what messages call the data, such as "data('train')".
 
     `keep_order` overrules `shuffle`, for a model that carries state from batch to batch.
-    With a `limit`, a pass is the first so many batches, unshuffled: the same in each pass, in training or not.
+    With a `limit`, every pass is the same first `limit` batches, unshuffled, even in training.
     float64 becomes floatx, unless `float64` is set.
     `reopen` makes the data again, for the next pass over an iterator. It may leave the global RNGs seeded.
     `while_waiting` is called about five times a second while the caller waits for input, and may raise.
-    If the run is sure to make `passes_without_hooks` with no hook between them, each may be read ahead of its turn.
+    `passes_without_hooks` is how many passes are sure to run with no hook between them; prefetch may cross those.
     """
     rules = Rules(allow_nan, float64)
     varies = training and limit is None
@@ -89,7 +89,7 @@ def open_stream(
             if reading == "all" and hardware.workers > 1:
                 reading, own = "own rows", Shard(hardware.team.rank, hardware.workers)
             source = indexed.Indexed(structure, name, request.seed, request.training, order, own)
-            source_limit = None  # Its order has the limit.
+            source_limit = None  # `order` already applies the limit.
         stream = Batches(
             source,
             hardware,
@@ -119,7 +119,7 @@ def open_stream(
 
 
 def _batched(data: Any, request: _Request) -> Source | None:
-    """None for examples that have an index."""
+    """The source for data that is read batch by batch, or None for indexable examples."""
     name, seed, training, rules = request.name, request.seed, request.training, request.rules
     if isinstance(data, tf.data.Dataset):
         return tf_data.open_pipeline(data, name, seed, training, rules.float64)

@@ -1,4 +1,4 @@
-"""The order of examples that have an index. It follows from the seed and the pass, so resuming reads nothing."""
+"""The order of indexable examples. It depends only on the seed and the pass, so a resume needs no replay."""
 
 import math
 from typing import Any
@@ -12,26 +12,26 @@ class Order:
     def __init__(
         self, count: int, batch_size: int, seed: int, shuffle: bool, keep_order: bool = False, limit: int | None = None
     ) -> None:
-        """`keep_order` overrules `shuffle`, for a model that carries state from batch to batch. So does a `limit`."""
+        """`keep_order`, for a model that carries state between batches, and `limit` each turn `shuffle` off."""
         self.count = count
         self.batch_size = batch_size
         self.shuffle = shuffle
         self.size = min(batch_size, count)
         """The rows of a full batch."""
         self.examples = count if limit is None else min(count, limit * self.size)
-        """Those of a pass."""
+        """The number of examples in a pass."""
         self.length = self.batches_from(0)
         self.is_limited = limit is not None
         self._seed = seed
         self._shuffles = shuffle and not keep_order and limit is None
-        self._shuffled_pass: int | None = None  # One that was begun shuffled, though the others are not.
+        self._shuffled_pass: int | None = None  # A pass that began shuffled before a resume turned shuffling off.
         self._cached: tuple[int | None, np.ndarray] | None = None
 
     def batches_from(self, examples: int) -> int:
         return math.ceil((self.examples - examples) / self.size)
 
     def key(self, passes: int) -> int | None:
-        """The same for passes that have the same order."""
+        """Identifies a pass's order: its number if it is shuffled, else None."""
         return passes if self._shuffles or passes == self._shuffled_pass else None
 
     def indices(self, key: int | None) -> np.ndarray:
@@ -48,13 +48,13 @@ class Order:
         return {"count": self.count, "shuffled_pass": self.key(passes)}
 
     def resume(self, place: Place, state: dict[str, Any] | None) -> Place:
-        """The nearest place that there is now. A pass that was begun is finished in the order in which it was."""
+        """The nearest valid place in the current data. A pass that began shuffled is finished in that order."""
         if place.examples and self.shuffle and (not state or state["shuffled_pass"] == place.passes):
             self._shuffled_pass = place.passes
         return self.place(place.passes, min(place.examples, self.examples - 1))
 
     def change(self, name: str, place: Place, state: dict[str, Any] | None) -> list[str]:
-        """A warning, if the number of examples is not that of the state."""
+        """A warning, in a list, if the number of examples differs from the saved one."""
         if not state or state["count"] == self.count:
             return []
         message = f"{name} had {state['count']} examples, and now has {self.count}."

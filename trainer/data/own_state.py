@@ -1,4 +1,4 @@
-"""The state that another library's iterator keeps of itself, in a form that a checkpoint can hold with no pickle."""
+"""Saves and loads the state of another library's iterator, in a form that needs no pickle."""
 
 import copy
 import sys
@@ -34,7 +34,7 @@ def of(holder: Any) -> Stateful | None:
 
 
 def _encoded(value: Any) -> Any:
-    """A copy in which every list begins with the name of its type. It raises TypeError for what has no such form."""
+    """A copy in which every list starts with a type tag. Raises TypeError for an unsupported type."""
     if value is None or isinstance(value, bool | int | float | str):
         return value
     if isinstance(value, Mapping):

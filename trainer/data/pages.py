@@ -20,7 +20,7 @@ _STRING_BYTES = 256  # A guess.
 
 
 class Packer:
-    """Batches with the shapes of the run's first one are stacked, which XLA can take. Any others are boxed."""
+    """Stacks batches that have the usual (first batch's) shapes, which XLA can compile. Others are boxed."""
 
     def __init__(self, source: Source, hardware: Hardware, training: bool, is_part: bool) -> None:
         """`is_part` says that the source gives only one host's part of each global batch."""
@@ -30,13 +30,13 @@ class Packer:
         self._specs = tf.nest.flatten(source.spec)
         self._stackable = all(map(_differs_in_rows_alone, self._specs))
         self.shapes: list[tuple[int, ...]] | None = None
-        """Those of the usual batch."""
+        """The leaf shapes of the usual batch."""
         self._usual: Form | None = None
         varies_in_shape = not self._stackable and all(map(_is_dense, self._specs))
         self.recurring = Recurring() if varies_in_shape and training else None
 
     def sent_ahead(self, leaves: list[Any]) -> list[Any]:
-        """On the reader's thread: a lone accelerator gets each batch while the steps before it run."""
+        """On the prefetch thread: copies a batch to a single accelerator, overlapping the transfer with training."""
         if not self._stackable or self._hardware.device == HOST:
             return leaves
         with tf.device(self._hardware.device):
@@ -48,7 +48,7 @@ class Packer:
             self._take_as_usual(_resized(shapes, first.own_rows, self._source.usual_rows))
 
     def set_state(self, state: dict[str, Any], old_size: int | None, new_size: int | None) -> None:
-        """A resumed run takes the same shapes for usual, and so compiles the same steps."""
+        """Restores the usual shapes, so that a resumed run compiles the same steps."""
         if state.get("shapes") and (old_size == new_size or not self._is_part):
             shapes = _resized(state["shapes"], old_size, new_size)
             self._take_as_usual(_resized(shapes, shapes[0][0] if shapes[0] else None, self._source.usual_rows))
@@ -83,7 +83,7 @@ class Packer:
         return batches
 
     def pack(self, batches: list[Batch], ends_pass: bool, agreed: Agreed | None) -> Page:
-        """The batches must be `alike`. `agreed` has each worker's rows of each."""
+        """The batches must come from `alike`. `agreed` has each worker's row count for each batch."""
         is_even = agreed is None or agreed.is_even
         leaves = [batch.leaves for batch in batches]
         order = [batch.indices for batch in batches if batch.indices is not None] or None
@@ -115,7 +115,7 @@ class Packer:
         return self.recurring is not None and self.recurring.includes(batch)
 
     def _odd_spec(self, leaves: list[Any]) -> Any:
-        """None for a batch of the usual shapes."""
+        """The spec for a batch of unusual shapes, or None for a usual one."""
         for spec, leaf in zip(self._specs, leaves, strict=True):
             if spec.dtype is not leaf.dtype and spec.dtype != leaf.dtype:
                 raise TypeError(
@@ -130,7 +130,7 @@ class Packer:
         return tf.nest.pack_sequence_as(self._source.spec, specs)
 
     def _fitted(self, spec: Any, leaf: Any) -> tf.TypeSpec:
-        """A spec with a fixed number of rows takes this batch's. Any other axis that differs is left open."""
+        """Relaxes `spec` to fit `leaf`: a fixed row count becomes the leaf's, and other differing axes become None."""
         if spec.shape.is_compatible_with(leaf.shape):
             return spec
         if spec.shape.rank and spec.shape[0] is not None:
@@ -141,7 +141,7 @@ class Packer:
 
     def _stack(self, batches: list[list[tf.Tensor]]) -> list[tf.Tensor]:
         filler = []
-        if self._hardware.strategy is None:  # XLA may take the whole loop, and would compile for each length of page.
+        if self._hardware.strategy is None:  # XLA may compile the whole loop, so pad pages to one length.
             filler = batches[:1] * (self.capacity(batches[0]) - len(batches))
         pod_hosts = self._usual.pod if self._usual else ()
         with tf.device(batches[0][0].device if pod_hosts else self._hardware.device):
@@ -168,7 +168,7 @@ def _differs_in_rows_alone(spec: tf.TypeSpec) -> bool:
 
 
 def box(batches: list[list[Any]]) -> list[tf.Tensor]:
-    """The bare op takes a fifth of the time of `tf.experimental.Optional`."""
+    """Wraps each batch in an Optional variant. The raw op is five times as fast as `tf.experimental.Optional`."""
     with tf.device(HOST):
         parts = [tf.nest.flatten(leaves, expand_composites=True) for leaves in batches]
         return [tf.raw_ops.Pack(values=[tf.raw_ops.OptionalFromValue(components=each) for each in parts])]

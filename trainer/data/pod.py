@@ -1,4 +1,4 @@
-"""A TPU pod, whose hosts one process drives. Each host holds the rows of its own cores, so none is sent in a step."""
+"""Input for a TPU pod, driven by one process. Each host holds its own cores' rows, so a step transfers none."""
 
 from collections.abc import Sequence
 
@@ -10,7 +10,7 @@ from trainer.data.stream import Form
 
 
 def host_devices(hardware: Hardware) -> tuple[str, ...]:
-    """The CPU of each host, in the order of the replicas. None at all unless several have equally many cores."""
+    """Each host's CPU device, in replica order. Empty unless there are several hosts with equally many cores."""
     if hardware.kind != "tpu":
         return ()
     cores = map(tf.DeviceSpec.from_string, hardware.strategy.extended.worker_devices)
@@ -21,7 +21,7 @@ def host_devices(hardware: Hardware) -> tuple[str, ...]:
 
 
 def spread(form: Form, hardware: Hardware) -> Form:
-    """The form in which each host has its part of these global batches. `form` itself where they do not divide."""
+    """The form with each global batch split over the pod's hosts, or `form` itself if it does not divide evenly."""
     hosts = host_devices(hardware)
     sizes = {spec.shape[0] if spec.shape.rank else None for spec in tf.nest.flatten(form.spec)}
     if not hosts or len(sizes) > 1 or (size := sizes.pop()) is None or size % hardware.replicas:
@@ -31,7 +31,7 @@ def spread(form: Form, hardware: Hardware) -> Form:
 
 
 def sent(stacked: Sequence[tf.Tensor], hosts: Sequence[str]) -> list[tf.Tensor]:
-    """Each host's rows of stacked batches, on that host."""
+    """Splits stacked batches by rows, and copies each part to its host."""
     parts = []
     for tensor in stacked:
         with tf.device(tensor.device):

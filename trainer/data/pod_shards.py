@@ -1,4 +1,4 @@
-"""`Sharded` on a TPU pod: a stream for each host, whose pages make one page without leaving their hosts."""
+"""`Sharded` on a TPU pod: one stream per host. Their pages are combined without moving data between hosts."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -92,13 +92,13 @@ class PodShards:
         return common | {"shards": len(states), "hosts": states}
 
     def set_state(self, state: dict[str, Any], progress: bool = False, strict: bool = False) -> None:
-        """A run that was begun with one shard, as on one host, goes on with one."""
+        """A run that began with one shard, as on a single host, resumes with one shard."""
         count = state.get("shards", 1)
         if count == 1:
             self._open(self._devices[:1])
         elif count != len(self._shards):
             raise (OtherData if strict else ValueError)(hosts.other_shards(self._name, count, len(self._shards)))
-        common = {"passes": state["passes"], "position": state["position"]}  # All that another worker's state tells.
+        common = {"passes": state["passes"], "position": state["position"]}  # The part that holds for every shard.
         states = state.get("hosts") or [state if count == 1 else common] * count
         self._each(Batches.set_state, states, repeat(progress), repeat(strict))
 
@@ -107,7 +107,7 @@ class PodShards:
             shard.close()
 
     def _each(self, method: Callable[..., Any], *arguments: Iterable[Any]) -> list[Any]:
-        """Calls a method of each shard on its host, with the shard's own of the `arguments`."""
+        """Calls `method` on each shard, on that shard's host. Each of `arguments` has one value per shard."""
         results = []
         for device, *own in zip(self._devices, self._shards, *arguments, strict=False):
             with tf.device(device):
@@ -115,7 +115,7 @@ class PodShards:
         return results
 
     def _page(self, parts: list[Page], batches: list[list[Batch]]) -> Page:
-        """Batches that do not divide evenly over the cores, as at the end of a pass, go through the first host."""
+        """Combines the shards' pages. Batches that do not divide evenly over the cores go through the first host."""
         first, cores = parts[0], self._hardware.replicas // len(parts)
         if len(parts) == 1:
             return first

@@ -15,11 +15,11 @@ from trainer.data.order import permutation
 from trainer.data.source import Description, Place, Source, with_rows
 from trainer.data.stream import checksum, cut, first_rows, rows
 
-_BEGIN, _END = 2**32 - 1, 2**32 - 2  # Stand for the batch's number in the seeds of the two hooks.
+_BEGIN, _END = 2**32 - 1, 2**32 - 2  # Replace the batch index in the seeds of the two epoch hooks.
 
 
 class _Pass(NamedTuple):
-    """How a pass was begun."""
+    """The order and batch size with which a pass began."""
 
     passes: int
     is_shuffled: bool
@@ -46,9 +46,9 @@ class PySource(Source):
         self.endless = self.length is None
         self._shuffle = shuffle and not self.endless
         self._pass: _Pass | None = None
-        self._hooks_called = 0  # on_epoch_begin and on_epoch_end, in turn.
+        self._hooks_called = 0  # Counts on_epoch_begin and on_epoch_end, which alternate.
 
-        # Reading a batch twice shows whether it has randomness that seeding does not reach, as none does in threads.
+        # Read a batch twice to detect randomness that seeding misses. Worker threads are unseeded, so vary the seed.
         with seeds.borrowed(*self.seeds_for(0, 0)):
             sample = self._load(0)
         with seeds.borrowed(*self.seeds_for(0, 0 if self._workers == 1 else 1)):
@@ -85,7 +85,7 @@ class PySource(Source):
         return self._pass and self._pass._asdict()
 
     def set_state(self, place: Place, state: Any) -> Place | None:
-        """A pass is finished in the order in which it was begun. With no state, that is the order of the indices."""
+        """A pass is finished in the order in which it began. Without a saved state, that is index order."""
         size = self.batch_size or 1
         begun = _Pass(**state) if state else _Pass(place.passes, False, place.examples // (place.position or 1), None)
         if begun.passes != place.passes or not self.training:
@@ -126,7 +126,7 @@ class PySource(Source):
         upcoming = iter(indices)
         loading: collections.deque[AsyncResult] = collections.deque()
         depth = max(self._dataset.max_queue_size, self._workers)
-        with ThreadPool(self._workers) as pool:  # Unlike an executor's, its threads do not keep a process from ending.
+        with ThreadPool(self._workers) as pool:  # Unlike an executor's, its threads do not block process exit.
             while True:
                 for index in itertools.islice(upcoming, depth - len(loading)):
                     loading.append(pool.apply_async(self._load_in_thread, [index]))
@@ -135,7 +135,7 @@ class PySource(Source):
                 yield loading.popleft().get()
 
     def _call_hooks(self, count: int) -> None:
-        """Up to that many in the run. So a resumed run calls those of the passes that are done."""
+        """Calls the epoch hooks until `count` have run in all, so a resume replays those of the finished passes."""
         while self._hooks_called < count:
             passes, is_end = divmod(self._hooks_called, 2)
             with seeds.borrowed(*self.seeds_for(passes, _END if is_end else _BEGIN)):

@@ -36,13 +36,13 @@ class TorchRng:
             self._generator.manual_seed(seeds.derived(*keys))
 
     def all_positions(self) -> Hashable:
-        """Changes whenever this RNG, NumPy's or Python's is drawn from."""
+        """A fingerprint of PyTorch's, NumPy's and Python's RNG state, which changes with every draw."""
         return seeds.position(), self._generator and self._generator.get_state().numpy().tobytes()
 
 
 @contextlib.contextmanager
 def seeded_by(seed: int) -> Iterator[None]:
-    """Around `module.data`, so that `random_split` cuts the rows in the same way in each call."""
+    """Seeds PyTorch's RNG around `module.data`, so that `random_split` gives the same split in every call."""
     rng = TorchRng()
     with rng.swapped_in():
         rng.reseed((seed,))
@@ -54,7 +54,7 @@ def is_loader(data: Any) -> bool:
 
 
 class LoaderEpochs:
-    """Makes what a `DataLoader` draws in a pass follow from the number of the pass, and not from the passes before."""
+    """Makes a `DataLoader`'s randomness depend only on the pass number, not on earlier passes."""
 
     def __init__(self, loader: Any) -> None:
         samplers: list[Any] = [loader.sampler, loader.batch_sampler, getattr(loader.batch_sampler, "sampler", None)]

@@ -1,6 +1,6 @@
 """A thread that prefetches a source's batches, as far as it is allowed to.
 
-All that can be slow or stuck happens on this thread, so that the training thread can always hear a signal and save.
+Anything slow or liable to hang runs on this thread, so the training thread can always handle a signal and save.
 """
 
 import collections
@@ -16,18 +16,18 @@ from trainer.data.cursor import Cursor
 from trainer.data.source import Batch, Place, Source
 
 _POLL = 0.2
-_SHORT_WAIT = 2.0  # For a snapshot or a close, which must go on without a reader that is stuck.
+_SHORT_WAIT = 2.0  # Seconds to wait for a snapshot or a close, in case the reader is stuck.
 
 
 class Prefetcher:
     def __init__(self, source: Source, cursor: Cursor, while_waiting: Callable[[], None], passes: int) -> None:
-        """It goes on by itself into any of the first `passes` passes, and into a later one only when asked."""
+        """Prefetch may run on into any of the first `passes` passes. A later pass is read only on request."""
         self.ready: collections.deque[Batch] = collections.deque()
         self.taken: list[Batch] = []
         """The batches taken since the last commit."""
         self.failure: BaseException | None = None
         self.snapshot: Any = None
-        """The source's newest."""
+        """The source's latest snapshot."""
         self.send: Callable[[list[Any]], list[Any]] = list
         """Puts a batch's leaves on their device."""
         self.cursor = cursor
@@ -41,15 +41,15 @@ class Prefetcher:
         self._busy = False
         self._closed = False
         self._abandoned = False  # `while_waiting` has raised, so the run is ending.
-        self._wanted = 0  # How many batches `ready` should hold,
-        self._asked = 0  # and of how many it must be known whether they end the pass.
-        self._awaited = 1  # With fewer, waking the training thread would only cost time.
-        self._seconds_a_batch = 0.0  # What the last one took.
+        self._wanted = 0  # How many batches `ready` should hold.
+        self._asked = 0  # How many of those need a known `ends_pass`, which may take reading one more.
+        self._awaited = 1  # Wake the training thread only once this many batches are ready.
+        self._seconds_a_batch = 0.0  # How long the last batch took to read.
 
     # On the training thread.
 
     def first(self, passes: int) -> Batch | None:
-        """The next batch of that pass, or None if it is over. Nothing more is read for it."""
+        """Peeks at the next batch of that pass, or None if the pass is over. It prefetches nothing further."""
         if not self.ready:
             self._allow(passes, wanted=1, asked=0)
             self._wait(lambda: bool(self.ready) or self.failure is not None or self._is_over(passes))
@@ -64,7 +64,7 @@ class Prefetcher:
     def available(self, passes: int, limit: int, ahead: int, linger: float | None) -> list[Batch]:
         """Up to `limit` next batches of that pass, and none if it is over. `ahead` more are prefetched.
 
-        It waits `linger` seconds for all of them, if the input is that quick. With None it waits until they are there.
+        If the input is fast, it waits up to `linger` seconds for all `limit` batches. With None it has no timeout.
         """
         if self._is_over(passes):
             return []
@@ -86,7 +86,7 @@ class Prefetcher:
         return batches
 
     def take(self, batches: list[Batch]) -> None:
-        """They are the next ones, or padding for a shard that has ended."""
+        """Consumes `batches`, which are the next ones in `ready`, or padding for a shard that has ended."""
         with self._changed:
             self.taken += batches
             if self.ready and self.ready[0] is batches[0]:
@@ -100,7 +100,7 @@ class Prefetcher:
             self.taken = []
 
     def settle(self) -> None:
-        """Waits until all that is allowed has been read, unless the source shows no sign of life."""
+        """Waits until the reader has prefetched all it may and is idle, unless the source seems stuck."""
 
         def is_settled() -> bool:
             if self._abandoned or self._source.rng.seems_stuck:
@@ -120,7 +120,7 @@ class Prefetcher:
             raise self.failure
 
     def take_snapshot(self, place: Place) -> None:
-        """Has the source note the way back to `place`. If that takes long, the last snapshot will do."""
+        """Asks the source for a snapshot that resumes at `place`. On a timeout, the previous snapshot stays."""
         if self.failure is None and not self._jobs:
             self._submit(lambda: self._take_snapshot(place))
             with self._changed:
@@ -163,7 +163,7 @@ class Prefetcher:
             return (self.ready[0].place if self.ready else self.cursor.place).passes > passes
 
     def _has(self, count: int, passes: int) -> bool:
-        """Whether `count` batches can be taken, or all that will come of that pass."""
+        """Whether waiting is over: `count` batches are ready, the pass has ended, or reading has failed."""
         if self.failure is not None or self.cursor.place.passes > passes:
             return True
         return len(self.ready) >= count and self.ready[count - 1].ends_pass is not None
@@ -241,7 +241,7 @@ class Prefetcher:
 
     def _fail(self, error: BaseException) -> None:
         with self._changed:
-            if self._source.length is None:  # Else the batch in doubt is the last, and fails with the end of its pass.
+            if self._source.length is None:  # If it is known, the batch in doubt is the last, and fails with its pass.
                 self.cursor.settle_doubt(ends_pass=False)
             self.failure = error
             self._jobs.clear()

@@ -1,7 +1,7 @@
 """Which shapes of batch come often enough to be worth compiling for.
 
-That follows from the batches before, and never from a clock. A batch gets the same answer however often it is asked
-about, and however far the counts have gone on, so a resumed run makes the same choices.
+The choice depends only on earlier batches, never on timing. A batch gets the same answer whenever it is queried,
+even after later batches have been counted, so a resumed run makes the same choices.
 """
 
 from typing import Any
@@ -22,7 +22,7 @@ class Recurring:
         self._recurs_from: dict[str, Place] = {}
 
     def includes(self, batch: Batch) -> bool:
-        """Ask about each batch, in order."""
+        """Whether the batch's shapes are frequent enough to compile for. Call it for every batch, in order."""
         shapes = str([leaf.shape.as_list() for leaf in batch.leaves])
         if batch.place >= self._uncounted:
             self._count(shapes, batch.place)

@@ -1,4 +1,4 @@
-"""Brings a prefetcher to the place of a checkpoint: as near as the source can go by itself, and then by reading."""
+"""Seeks a prefetcher to a checkpoint's place: jumps as near as the source can, and reads the rest of the way."""
 
 import functools
 from collections.abc import Callable
@@ -26,12 +26,12 @@ class Seeker:
     """A batch's checksum, where batches can be compared."""
     shows_progress: bool
     is_strict: bool
-    """Whether a sign of other data raises `OtherData`."""
+    """Whether evidence that the data has changed raises `OtherData` instead of warning."""
     _by_examples: bool = attrs.field(init=False, default=True)
     _passed: Batch | None = attrs.field(init=False, default=None)  # The last batch that was read and dropped.
 
     def checked(self, state: dict[str, Any], now: dict[str, Any], has_index: bool) -> dict[str, Any]:
-        """Compares a state with the facts that it would hold `now`. Returns the part of it that still has a meaning."""
+        """Checks a saved state against the data's current facts, `now`. Returns the part that is still valid."""
         name, shards = self.source.name, state.get("shards", 1)
         if shards != now["shards"]:
             raise (OtherData if self.is_strict else ValueError)(hosts.other_shards(name, shards, now["shards"]))
@@ -40,7 +40,7 @@ class Seeker:
         opening = state.get("opening")
         if self.is_strict and opening and now["opening"] and set(opening).isdisjoint(now["opening"]):
             raise OtherData(f"{name} begins with other examples.")
-        if state.get("batch_size") not in (None, now["batch_size"]):  # Other batches have other checksums.
+        if state.get("batch_size") not in (None, now["batch_size"]):  # A new batch size invalidates the checksums.
             return {key: value for key, value in state.items() if key not in ("mark", "last")}
         lengths = {state.get("length"), now["length"]} - {None}
         if len(lengths) > 1 and (self.is_strict or not has_index):
@@ -48,7 +48,7 @@ class Seeker:
         return state
 
     def seek(self, state: dict[str, Any], batch_size: int | None, may_end_before: bool) -> Place:
-        """Returns the place of the next batch. A shard `may_end_before` the place."""
+        """Seeks, and returns the next batch's place. `may_end_before` allows a shard to end before the saved place."""
         old_size = state.get("batch_size") or batch_size
         self._by_examples = "examples" in state or old_size != batch_size
 
@@ -75,7 +75,7 @@ class Seeker:
                 raise OtherData(f"{self.source.name} cannot take the saved state.") from error
             raise
         batch = None if mark is None else self.reader.first(marked.passes)
-        # A saved state may lead past it.
+        # Loading a saved state may have skipped past the marked batch; then there is nothing to compare.
         if batch and self._key(batch.place) <= self._key(marked) and self.mark(batch) not in (None, mark):
             self._differs(
                 f"{self.source.name} has resumed at the right place, but the batch there is not the one that the "
@@ -117,7 +117,7 @@ class Seeker:
         warn(message)
 
     def _key(self, place: Place) -> tuple[int, int]:
-        """An old checkpoint has only a count of batches, and so has the state of another shard."""
+        """A sort key for places: by examples, or by batches for an old checkpoint or another shard's state."""
         return place.passes, place.examples if self._by_examples else place.position
 
     # On the reader's thread.
@@ -132,7 +132,7 @@ class Seeker:
         self.reader.ready.clear()
 
     def _read_to(self, place: Place) -> None:
-        """Afterwards the next batch starts at `place`, unless that pass has ended before."""
+        """Reads and drops batches until the next one starts at `place`, or that pass ends."""
         reader = self.reader
         with self._bar(unit=" examples") as bar:
             while not reader.is_closed:

@@ -14,7 +14,7 @@ class Shard:
     count: int
 
     def rows(self, size: int) -> slice:
-        """Its part of that many rows."""
+        """This shard's slice of a batch of `size` rows."""
         return slice(size * self.index // self.count, size * (self.index + 1) // self.count)
 
 

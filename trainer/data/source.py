@@ -30,7 +30,7 @@ START = Place(0, 0, 0)
 
 
 class OwnRows(NamedTuple):
-    """What `read` may yield for examples with an index, of which each host loads its own part of a global batch."""
+    """What `read` may yield for indexable examples: this host's rows of a global batch."""
 
     batch: Any
     indices: np.ndarray
@@ -46,9 +46,9 @@ class Batch:
     ends_pass: bool | None
     """None until the source has been asked for the next one."""
     rows: int = 0
-    """By how many examples it moves the place."""
+    """The examples by which this batch advances the place."""
     own_rows: int = 0
-    """How many of them are in `leaves`. With none, the leaves are padding."""
+    """The real rows in `leaves`. If 0, the leaves are padding."""
     state: Any = None
     """The source's state just after this batch."""
     indices: np.ndarray | None = None
@@ -62,25 +62,25 @@ class Batch:
 
 @attrs.frozen(kw_only=True)
 class Description:
-    """What the checks ask about the data. A source may leave any of it out. What is costly is a function."""
+    """Facts about the data for the checks. All are optional, and the costly ones are functions."""
 
     caveats: list[str] = attrs.Factory(list)
     """Why a resumed run would not see the very same batches."""
     identity: dict[str, Any] = attrs.Factory(dict)
-    """What must stay the same for a saved place to keep its meaning."""
+    """Settings that must not change if a saved place is to stay valid."""
     checksum: Callable[[], int | None] = lambda: None
-    """Of all the data, where that can be had without a pass."""
+    """A checksum of all the data, if that needs no full pass."""
     fingerprint: Callable[[], int | None] = lambda: None
     """A checksum that workers share if they draw the same examples, for when their batches cannot be compared."""
     first_rows: Callable[[], list[np.ndarray]] = list
-    """A few of each array, before any shuffling."""
+    """The first few rows of each array, before any shuffling."""
 
 
 class Source(abc.ABC):
-    """Its methods run on the reader's thread, inside `own_rngs`, unless they say otherwise."""
+    """Base class of inputs. Methods run on the prefetch thread, inside `own_rngs`, unless they say otherwise."""
 
     spec: Any = None
-    """The shapes and types of a batch. None takes them from the first."""
+    """The shapes and types of a batch. If None, they are inferred from the first batch."""
     batch_size: int | None = None
     length: int | None = None
     """Batches in a pass, where known."""
@@ -96,24 +96,24 @@ class Source(abc.ABC):
     uses_batch_size = False
     """Whether the Trainer's `batch_size` makes the batches."""
     device: str | None = None
-    """Where it must be read, if that is a pod's host."""
+    """The pod host on which the source must be read, if any."""
 
     snapshot: Callable[[Sequence[Batch], Place], Any] | None = None
     """In place of `get_state`, for a state that is too costly to take with each batch.
 
-    It is called at a checkpoint, with the batches that were prefetched and the place after them, and returns a state
-    that leads back to the first of those. It returns None at a bad moment; the snapshot before is then kept.
+    Called at a checkpoint with the prefetched batches and the place after them. Returns a state that resumes at the
+    first of those batches, or None if no snapshot is possible now, in which case the previous one is kept.
     """
 
     skip_pass: Callable[[int], None] | None = None
-    """For data that a pass changes as it begins. A resume calls it, after `begin_pass`, for each pass that is done."""
+    """Replays the side effects of starting a pass. A resume calls it, after `begin_pass`, for each finished pass."""
 
     def __init__(self, name: str, seed: int, training: bool) -> None:
         self.name = name
         self.training = training
         self.rng = seeds.SplitRng()
         self.warnings: collections.deque[str] = collections.deque()
-        """Queued for the training thread, whose stack has the user's line."""
+        """Queued for the training thread to emit, as its stack has the user's line."""
         self._seed = seed
 
     @abc.abstractmethod
@@ -128,22 +128,22 @@ class Source(abc.ABC):
         return None
 
     def set_state(self, place: Place, state: Any) -> Place | None:
-        """Goes to `place`, or to some place before it, without reading. Returns where that is, or None if it stays.
+        """Seeks to `place`, or somewhere before it, without reading. Returns the new place, or None if unmoved.
 
         At most the first batch has been read by then. The stream reads on to `place`, and counts examples as it does.
         """
         return Place(place.passes, 0, 0) if place.passes else None
 
     def should_check_last_batch(self, before: Place, place: Place) -> bool:
-        """Whether a resume at `place` should read the batch `before` it, to see if that is still the same."""
+        """Whether a resume at `place` should reread the previous batch, at `before`, to check that it is unchanged."""
         return before.passes == place.passes
 
     def describe(self) -> Description:
-        """On the training thread."""
+        """Called on the training thread."""
         return Description()
 
     def begin_pass(self, number: int) -> None:  # noqa: B027
-        """On the training thread, before anything of that pass is read. A resumed run skips numbers."""
+        """Called on the training thread before the pass is read. A resumed run may skip pass numbers."""
 
     def end_pass(self, number: int) -> None:  # noqa: B027
         """On the training thread, once the last step of that pass has run."""
@@ -153,14 +153,14 @@ class Source(abc.ABC):
         return contextlib.nullcontext()
 
     def own_rngs(self) -> contextlib.AbstractContextManager[None]:
-        """Inside it the global RNGs are this split's own."""
+        """A context in which the global RNGs hold this split's state."""
         return self.rng.swapped_in()
 
     def close(self) -> None:  # noqa: B027
-        """Called once. Nobody waits long for it, so it may block."""
+        """Called once. It may block: the training thread waits only briefly for it."""
 
     def seeds_for(self, *keys: int) -> tuple[int, ...]:
-        """Seeds that follow from these keys, and differ from split to split."""
+        """Seed keys derived from the run's seed and `keys`, different for each split."""
         if self.training:
             return self._seed, *keys
         return self._seed, *keys, zlib.crc32(self.name.encode())

@@ -17,7 +17,7 @@ def is_sparse(value: Any) -> bool:
 def as_tensor(value: Any, rules: Rules) -> Any:
     if hasattr(value, "tocoo"):
         matrix = value.tocoo(copy=True)
-        matrix.sum_duplicates()  # It sorts them too.
+        matrix.sum_duplicates()  # Also sorts the indices.
         indices = np.stack(getattr(matrix, "coords", None) or (matrix.row, matrix.col), axis=1).astype(np.int64)
         value = tf.SparseTensor(indices, matrix.data, matrix.shape)
     return value if rules.float64 else to_floatx(value)
@@ -70,7 +70,7 @@ class RaggedColumn:
         return len(self._splits[0]) - 1
 
     def read(self, rows: np.ndarray) -> tf.RaggedTensor:
-        """NumPy does this several times as fast as `tf.gather`."""
+        """Gathers the rows in NumPy, which is several times as fast as `tf.gather`."""
         nested = []
         for splits in self._splits:
             rows, lengths = _entries(splits, rows)

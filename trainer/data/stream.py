@@ -18,7 +18,7 @@ FIRST_ROWS = 16
 
 
 class OtherData(Exception):
-    """The saved place belongs to other data."""
+    """The saved place does not belong to this data."""
 
 
 class HostRows(NamedTuple):
@@ -39,7 +39,7 @@ class PodRows(NamedTuple):
 
 
 class OpenBatch(NamedTuple):
-    """A batch of a step that has begun."""
+    """A batch of a step in progress."""
 
     tensors: Any
     row_numbers: np.ndarray | None
@@ -58,11 +58,11 @@ class Form:
     layout: Literal["gathered", "stacked", "boxed"]
     spec: Any = attrs.field(eq=False)
     usual: bool = True
-    """False for the odd batch out, such as an epoch's last, which is not worth compiling for."""
+    """False for a rare shape, such as that of an epoch's last batch, which is not worth compiling for."""
     hosts: Literal["even", "uneven"] | None = None
-    """None where the page has whole global batches. Else it has this host's rows, and last a matrix of counts."""
+    """None if the page has whole global batches. Else it has this host's rows, then a matrix of row counts."""
     pod: tuple[str, ...] = ()
-    """The hosts of a pod. The page has the tensors of one after another, and `spec` is that of one's part."""
+    """A pod's host devices. The page lists each host's tensors in turn, and `spec` describes one host's part."""
     _text: str = attrs.field(init=False, default=attrs.Factory(lambda self: repr(self.spec), takes_self=True))
 
     @functools.cached_property
@@ -71,14 +71,14 @@ class Form:
         return self.layout != "boxed" and all(isinstance(spec, tf.TensorSpec) for spec in tf.nest.flatten(self.spec))
 
     def batch(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
-        """Traced: what this process has of one batch of a page."""
+        """Traced: this process's rows of the page's batch `index`."""
         found = self.to_divide(tensors, index)
         if isinstance(found, PodRows):
             return tf.nest.map_structure(lambda *parts: tf.concat(parts, 0), *found.parts)
         return found.batch if isinstance(found, HostRows) else found
 
     def to_divide(self, tensors: Sequence[tf.Tensor], index: tf.Tensor) -> Any:
-        """Traced: what the replicas' shares are cut from. It is a global batch, `HostRows` or `PodRows`."""
+        """Traced: batch `index`, ready to split over the replicas, as a global batch, `HostRows` or `PodRows`."""
         if self.hosts:
             return HostRows(self._unpack(tensors[:-1], index), tf.gather(tensors[-1], index), self.hosts == "even")
         if not self.pod:
@@ -132,10 +132,10 @@ class Page:
     recurs: bool = False
     """For boxed batches, whether their shapes come often enough to be worth compiling for."""
     shapes: frozenset[tuple] = frozenset()
-    """For boxed batches, the shapes that they have. XLA compiles for each."""
+    """For boxed batches, their distinct shapes. XLA compiles once for each."""
 
     def row_numbers(self, index: int) -> np.ndarray | None:
-        """For examples, where in the user's data the rows of the page's batch `index` are. Its first batch is 0."""
+        """For indexable examples, the rows' indices in the user's data. `index` counts from 0, not from `start`."""
         return None if self.order is None else self.order[index]
 
 
@@ -155,20 +155,20 @@ class Stream(Protocol):
     state_is_local: bool
     """Whether `get_state` differs from host to host."""
     waited_seconds: float
-    """How long the caller has waited for this host's input, in all."""
+    """Total seconds that the caller has waited for this host's input."""
 
     @property
     def batches_left(self) -> int | None:
-        """In the present pass, where known."""
+        """Batches left in the current pass, if known."""
 
     def peek(self) -> Any:
-        """The next batch, which stays the next."""
+        """Returns the next batch without consuming it."""
 
     def preview(self) -> Page:
         """A page of the usual form that holds no batch to run, for compiling ahead."""
 
     def take(self, limit: int) -> Page:
-        """At least one batch, and at most `limit`, which must not reach past the next hook: it bounds reading ahead."""
+        """A page of 1 to `limit` batches. `limit` also bounds prefetching, so it must not pass the next hook."""
 
     def commit(self) -> None:
         """Promises that `get_state` will not go back past the batches taken so far."""
@@ -177,13 +177,13 @@ class Stream(Protocol):
         """Says that the last batch of a training pass has run."""
 
     def hold(self) -> contextlib.AbstractContextManager[None]:
-        """Inside it the data's Python code is paused, at a place that follows from the batches taken."""
+        """Pauses the data's Python code, at a point that depends only on the batches taken."""
 
     def caveats(self) -> list[str]:
         """Why a resumed run would not see the very same batches. Some causes show only once one has been read."""
 
     def describe(self) -> Description:
-        """It reads no batch."""
+        """Describes the data without reading a batch."""
 
     def mark(self) -> int | None:
         """A checksum that workers at the same position share if they read the same batches."""

@@ -1,6 +1,6 @@
-"""Fills a cache before its pipeline is read.
+"""Fills a pipeline's caches before the pipeline is read.
 
-Left to fill as it is read, a file would stay locked after a kill, and two splits or workers could not share it.
+A cache file that filled lazily would stay locked after a kill, and two splits or workers could not share it.
 """
 
 import contextlib
@@ -29,7 +29,7 @@ def fill(dataset: tf.data.Dataset) -> None:
 
 
 def fill_split_caches(dataset: tf.data.Dataset) -> None:
-    """A shuffle before a cache has one order only once the cache is full, which `take` and `skip` count on."""
+    """Fills in-memory caches between a shuffle and a `take` or `skip`. The order is fixed only once they are full."""
     cuts = [stage for stage in stages.walk(dataset) if stages.is_a(stage, "Take", "Skip")]
     for stage in {stage for cut in cuts for stage in stages.walk(cut) if stages.cache_file(stage) == ""}:
         if stages.changing_shuffles(*stages.inputs(stage)) and not stages.is_endless(stage):
@@ -42,7 +42,7 @@ def _is_filled(path: str) -> bool:
 
 @contextlib.contextmanager
 def _locked(path: str) -> Iterator[None]:
-    """Holds a lock that dies with its process. TensorFlow's lockfile does not, so one found in here is stale."""
+    """Holds a `flock`, which dies with its process. Any TensorFlow lockfile found under it is stale, and removed."""
     if "://" in path or os.name != "posix":
         yield
         return

@@ -1,9 +1,9 @@
 """The Trainer's own copy of a pipeline, in which each pass is a function of the run's seed and the pass's number.
 
-- A shuffle gets the fixed seeds that TensorFlow would have drawn for that pass, so its orders are the usual ones.
-- A function that draws gets a key with each element (stateless.py).
+- A shuffle gets the seeds that TensorFlow would have drawn for that pass, so its orders match plain TensorFlow's.
+- A function with random ops gets an RNG key with each element (stateless.py).
 - A `repeat` becomes a `flat_map` over the numbers of its passes.
-So no state lives outside an iterator, and what the user reads from the dataset meanwhile changes nothing.
+So no state lives outside an iterator, and the user can iterate the original dataset without affecting the run.
 """
 
 import collections
@@ -38,7 +38,7 @@ class Copy:
         self._caches: dict[Any, Dataset] = {}
         self._dataset, self._varies = dataset, self._plan.varies(dataset)
         self._make: Callable[[tf.Tensor], Dataset] | None = None
-        self._reusable: Dataset | None = None  # Serves all passes, or all that come in order from the first.
+        self._reusable: Dataset | None = None  # Reused for all passes, or while they come in order from the first.
         self._next_pass = 0
         if not self._plan.copies(dataset):
             self._reusable = dataset
@@ -56,14 +56,14 @@ class Copy:
         each_pass = [stage for part in parts for stage in stages.walk(part, "Cache")]
         every = [stage for part in parts for stage in stages.walk(part)]
         self.uncopied_shuffles = list(filter(stages.reshuffles, each_pass))
-        """They count their own passes."""
+        """The user's own shuffles, which keep their pass count internally."""
         self.has_unseeded_shuffle = any(map(stages.is_unseeded, every))
         self.unseeded_ops = sorted(
             self._rewriter.unseeded | {op for stage in every for op in stages.ops(stage) & graphs.UNSAVED_RANDOM}
         )
 
     def of_pass(self, number: int) -> Dataset:
-        """Make one iterator of it. TensorFlow takes some milliseconds to optimize a new dataset, so few are made."""
+        """The dataset for one pass, to iterate once. Datasets are reused, as optimizing a new one is slow."""
         if self._reusable is not None and (number == self._next_pass or not self._varies):
             self._next_pass += 1
             return self._reusable
@@ -77,7 +77,7 @@ class Copy:
         return make.get_concrete_function(*specs)
 
     def _copy(self, stage: Any, number: tf.Tensor, is_nested: bool) -> Dataset:
-        """With None for the pass's `number`, the shuffle counts its passes itself, from the first."""
+        """Copies `stage` for pass `number`. With None, the shuffle counts passes itself, starting from the first."""
         if not self._plan.copies(stage):
             return stage
         copy = self._remade(stage, number, is_nested)
@@ -122,7 +122,7 @@ class Copy:
         done, skipped = divmod(self._plan.changes.offsets.get(stage, 0), max(stages.cardinality(source), 1))
         numbers = Dataset.range(first + done, first + (count if count >= 0 else _NO_END))
         if count < 0 and stages.cardinality(source) == tf.data.UNKNOWN_CARDINALITY:
-            # `repeat` ends if its input is empty, where this would spin for ever.
+            # `repeat` stops on an empty input, but this flat_map would loop for ever, so check for that.
             if_any = source.take(1).map(_no_autograph(lambda *_: 0)).batch(2)
             later = if_any.flat_map(_no_autograph(lambda _: Dataset.range(first + _UNCHECKED_PASSES, first + _NO_END)))
             numbers = numbers.take(_UNCHECKED_PASSES).concatenate(later)
@@ -132,7 +132,7 @@ class Copy:
     def _seeded(self, stage: Any, sources: list[Dataset], number: tf.Tensor) -> Dataset:
         seeds: Any = stages.seeds(stage)
         if self._plan.reseeds(stage):
-            seed = 1 if self._plan.feeds_a_shard(stage) else self._seed  # Each worker has a seed of its own.
+            seed = 1 if self._plan.feeds_a_shard(stage) else self._seed  # Before a shard, all workers need one order.
             own = (seed, self._unseeded.index(stage) + 1) if stages.is_unseeded(stage) else seeds
             seeds = self._plan.changes.shuffle_seeds.get(stage, own)
         if stages.reshuffles(stage) and number is not None:  # Each use of a stage, as in a zip, begins a pass.
@@ -182,7 +182,7 @@ class Copy:
         return copy
 
     def _map(self, stage: Any, source: Dataset, arguments: dict[str, Any], is_nested: bool) -> Dataset:
-        """The raw ops take the function as it is, where `Dataset.map` would trace another around it."""
+        """Copies a map with raw ops, which take the rewritten function as is. `Dataset.map` would trace a wrapper."""
         traced = arguments["map_func"].function
         options = {name: arguments[name] for name in ("use_inter_op_parallelism", "preserve_cardinality")}
         options |= {"input_dataset": to_variant(source), "other_arguments": traced.captured_inputs}
@@ -222,6 +222,6 @@ class Copy:
         return _no_autograph(call)
 
     def _would_be_parallel(self, traced: Any, arguments: dict[str, Any]) -> bool:
-        """TensorFlow makes such a map parallel by itself, but not inside a flat_map."""
+        """Whether TensorFlow would parallelize this map automatically, which it does not do inside a flat_map."""
         switches = self._options.experimental_optimization.map_parallelization, self._options.autotune.enabled
         return not (False in switches or arguments["force_synchronous"] or data_internals.is_stateful(traced))

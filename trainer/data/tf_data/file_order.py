@@ -1,7 +1,7 @@
-"""Brings a list of files back into the order that a stopped run had.
+"""Restores the order of a file list to what it was in the run being resumed.
 
-`image_dataset_from_directory` and many scripts shuffle their paths before they make a dataset of them. Made before any
-seed is set, that list is in another order in each process.
+`image_dataset_from_directory` and many scripts shuffle their paths before making a dataset of them. If no seed is set
+by then, the order differs in each process.
 """
 
 import os
@@ -22,9 +22,9 @@ class FileOrder:
         lists = [tensor for tensor in stages.slices(dataset) if tensor.dtype == tf.string and tensor.shape.rank == 1]
         reads_files = any(stages.ops(stage) & _FILE_OPS or stages.runs_python(stage) for stage in every)
         self.names: int | None = None
-        """A checksum of the files' names, in any order and wherever they lie."""
+        """A checksum of the files' base names, independent of their order and folder."""
         self.paths: int | None = None
-        """One of their whole paths."""
+        """A checksum of their full paths."""
         self.state: dict[str, Any] | None = None
         if not (reads_files and lists):
             return
@@ -39,7 +39,7 @@ class FileOrder:
             self.state = {"names": self.names, "ranks": np.argsort(self._sorting).astype(np.int32)}
 
     def follow(self, saved: dict[str, Any] | None) -> np.ndarray | None:
-        """Takes the saved order, if that is another order of the same files, and returns the row numbers for it."""
+        """Adopts the saved order if it is a different order of the same files, and returns the permutation to apply."""
         ours = self.state
         if not (ours and saved) or ours["names"] != saved["names"] or np.array_equal(ours["ranks"], saved["ranks"]):
             return None

@@ -1,4 +1,4 @@
-"""Reads `tf.data` iterators quickly, saves them, and lets go of them without waiting."""
+"""Fast reading, saving and non-blocking release of `tf.data` iterators."""
 
 import contextlib
 import threading
@@ -24,7 +24,7 @@ def one_pass(dataset: tf.data.Dataset) -> Generator[list[Any], None, None]:
 
 
 def next_or_none(iterator: Any) -> Any:
-    """On a pod the end must be no error, as an error there also fails whatever else is under way."""
+    """The next element, or None. On a pod it avoids OutOfRangeError, which would also fail other pending ops."""
     if is_local(iterator):
         return next(iterator, None)
     element = iterator.get_next_as_optional()
@@ -37,7 +37,7 @@ def is_local(iterator_or_dataset: Any) -> bool:
 
 
 def leaves(iterator: Any) -> Iterator[list[Any]]:
-    """For dense leaves the bare op saves half of what a small batch costs."""
+    """Yields each element as a flat list. For dense leaves, the raw op halves the cost of a small batch."""
     specs = tf.nest.flatten(iterator.element_spec)
     resource = handle(iterator)
     if not is_local(iterator) or not all(isinstance(spec, tf.TensorSpec) for spec in specs):
@@ -63,12 +63,12 @@ def load(iterator: Any, state: tf.Tensor) -> None:
 
 
 def release(holder: list[Any], wait: bool) -> None:
-    """Empties a list that has the last reference to an iterator, on a new thread.
+    """Destroys an iterator on a new thread, by clearing `holder`, which has its last reference.
 
-    In TensorFlow 2.22 a dying iterator's autotuner can miss the call to stop, and is then waited for: as long again as
-    the iterator has lived, up to a minute. It seldom misses the call of a new thread. `wait` is for an iterator that
-    was left in the middle, which may still be running the user's code or holding the lock of a cache file.
-    That may never end, so its thread is a daemon.
+    In TensorFlow 2.22 a dying iterator's autotuner can miss its stop signal, and the destructor then blocks for as long
+    as the iterator has lived, up to a minute. That is rare from a new thread. `wait` is for an iterator that was
+    abandoned mid-pass, which may still be running the user's code or holding the lock of a cache file.
+    That code may hang, so the thread is then a daemon.
     """
     thread = threading.Thread(target=holder.clear, name="release iterator", daemon=wait)
     thread.start()

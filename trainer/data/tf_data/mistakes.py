@@ -1,4 +1,4 @@
-"""Mistakes in a pipeline that TensorFlow would pass over, or report in other words."""
+"""Detects pipeline mistakes that TensorFlow would ignore, or report obscurely."""
 
 import itertools
 from collections.abc import Iterator
@@ -58,7 +58,7 @@ def warn_of_shuffled_inputs(inputs: Any) -> None:
 
 
 def advice(stream: Stream, name: str) -> list[str]:
-    """Notes for an error that the first trace on this stream has raised."""
+    """Hints to attach to an error from the first trace on this stream."""
     specs = tf.nest.flatten(stream.spec)
     shapes = ", ".join(str(spec.shape) for spec in specs)
     if any(spec.shape.rank is None for spec in specs):
@@ -72,7 +72,7 @@ def advice(stream: Stream, name: str) -> list[str]:
 
 
 def _zips_one_shuffle(stage: Any) -> bool:
-    """Two reads of the very same stages, as for mixup, are meant to differ."""
+    """Whether a zip pairs two different maps of one shuffle. Zipping a dataset with itself, as in mixup, is fine."""
     for first, second in itertools.combinations(stages.inputs(stage), 2):
         ours, theirs = set(stages.walk(first)), set(stages.walk(second))
         has_own_maps = all(any(stages.is_a(each, "Map") for each in own) for own in (ours - theirs, theirs - ours))
@@ -83,7 +83,7 @@ def _zips_one_shuffle(stage: Any) -> bool:
 
 
 def _draws_when_traced(stage: Any) -> str | None:
-    """The name of its function, if that is the user's, and its traces differ with the global RNGs."""
+    """The name of the stage's function, if it is user code that bakes Python random numbers into its trace."""
     (function,) = data_internals.stage_functions(stage)
     python = data_internals.python_of(function)
     if str(getattr(python, "__module__", "")).partition(".")[0] in ("tensorflow", "keras", "trainer"):
@@ -96,7 +96,7 @@ def _draws_when_traced(stage: Any) -> str | None:
 
 
 def _retraces(function: Any) -> Iterator[tuple[list[Any], bool]]:
-    """The ops and constants of each, and whether it drew. An op's own seed is left out: drawing that is harmless."""
+    """Retraces under several seeds, yielding the ops and constants, and whether it drew. Op seeds are ignored."""
     for number in range(_RETRACES):
         with seeds.borrowed(number), seeds.lock:
             undrawn = seeds.position()

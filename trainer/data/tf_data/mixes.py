@@ -21,7 +21,7 @@ _ANYWHERE = b"<source>"
 
 
 class Mix:
-    """The sources of a pipeline's last mix. Each is named by a checksum of what it is made from."""
+    """The sources of a pipeline's last mix, each identified by a checksum of its data and stages."""
 
     def __init__(self, dataset: tf.data.Dataset) -> None:
         self.lone_source: Any = None
@@ -29,7 +29,7 @@ class Mix:
         self.warnings: list[str] = []
         self._dataset = dataset
         self._saved: dict[str, Any] = {}
-        self._set_aside: dict[str, tf.Tensor] = {}  # The places of sources that are left out, in case they come back.
+        self._set_aside: dict[str, tf.Tensor] = {}  # The states of dropped sources, in case they return.
 
     @functools.cached_property
     def _sources(self) -> list[str]:
@@ -39,7 +39,7 @@ class Mix:
 
     @functools.cached_property
     def _stages(self) -> dict[str, Any]:
-        """Where there is no mix, any stage may be a source of an earlier or a later one."""
+        """Every stage by checksum name. Without a mix, any stage may be a source of an earlier or later run's mix."""
         return {f"{_name(stage)}-0": stage for stage in stages.walk(self._dataset)}
 
     def get_state(self) -> dict[str, Any]:
@@ -60,10 +60,10 @@ class Mix:
         return self._sources != saved["sources"]
 
     def refitted(self, saved: tf.Tensor, fresh: tf.Tensor) -> tf.Tensor:
-        """`fresh` is the state of an unread iterator. It serves for the mix itself, and for a source that is new."""
+        """Fits `saved` to the current sources. The mix itself and new sources take `fresh`, an unread state."""
         before, now = list(data_internals.state_parts(saved)), list(data_internals.state_parts(fresh))
         path, old = _path_of_mix(now), self._saved["sources"]
-        if not old:  # All that came before the mix's place was one source.
+        if not old:  # The saved pipeline had no mix, so everything upstream of it was one source.
             old = [name for name in self._sources if name in self._saved["stages"]][:1]
             whole = path.rpartition(b"::")[0] + b"::"
             before = [part for part in before if whole not in part.metadata] + _renamed(before, whole, path + b"[0]::")
@@ -85,7 +85,7 @@ class Mix:
 
 
 def has_ended_source(state: tf.Tensor) -> bool:
-    """Such a source is left out of the state. Once loaded, the mix waits for it to end again, and may spin for ever."""
+    """Whether a mix's source has ended. The state omits it, so once loaded the mix may wait on it for ever."""
     keys = [part.metadata for part in data_internals.state_parts(state)]
     sources = [path + index for each in keys for path, index in _SOURCE.findall(each)]
     return not all(any(source in each for each in keys) for source in sources)

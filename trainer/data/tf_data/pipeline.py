@@ -1,4 +1,4 @@
-"""A `tf.data.Dataset` as a source of batches. It resumes by reading the present pass of its copy up to the place."""
+"""A `tf.data.Dataset` as a source of batches. It resumes by replaying the current pass of its seeded copy."""
 
 import contextlib
 import functools
@@ -24,7 +24,7 @@ from trainer.data.tf_data.python_code import PythonCode
 from trainer.data.tf_data.stages import Survey
 from trainer.messages import warn
 
-_SUMMED_VALUES = 1 << 26  # Of a larger array, the checksum takes only some rows.
+_SUMMED_VALUES = 1 << 26  # The checksum samples rows from an array with more elements than this.
 
 
 @attrs.define
@@ -33,7 +33,7 @@ class _Orders:
 
     used: int = 0
     first_by_seed: dict[int, int] = attrs.Factory(dict)
-    """A run with a new seed goes on to new orders, as a second `Model.fit` does. One seed always has the same."""
+    """A run with a new seed gets fresh orders, as a second `Model.fit` does. The same seed gets the same orders."""
 
 
 _orders: weakref.WeakKeyDictionary[Any, _Orders] = weakref.WeakKeyDictionary()
@@ -60,7 +60,7 @@ class Pipeline(Source):
         self.files = FileOrder(dataset)
         self.changes = Changes(seed=seeds.derived(*self.seeds_for()))
         self._copy: Copy | None = None
-        self._copy_being_read: Copy | None = None  # Its iterator calls its functions, also after a `change`.
+        self._copy_being_read: Copy | None = None  # Keeps a live iterator's functions alive across a `change`.
         self._copy_error: Exception | None = None
         self._was_resized = False  # Whether the run has ever had another batch size.
         self._state = self._own_state()
@@ -74,7 +74,7 @@ class Pipeline(Source):
             dataset = self.survey.dataset if self.is_prefetched else stages.without_last_prefetch(self.survey.dataset)
             try:
                 self._copy = Copy(dataset, self.changes, self.python)
-            except Exception as error:  # As from another library's stage. The pipeline itself still works.
+            except Exception as error:  # E.g. another library's stage. Fall back on the uncopied pipeline.
                 if self.changes.batch_size or self.changes.offsets or self.changes.lone_source is not None:
                     raise ValueError(error) from error
                 self._copy_error, self.changes = error, Changes(seed=None, copies_nothing=True)
@@ -89,13 +89,13 @@ class Pipeline(Source):
         self._finished = None, None
 
     def dataset_of(self, passes: int) -> tf.data.Dataset:
-        """The dataset of that pass, to be read at once: it also seeds the split's RNGs for it."""
+        """The dataset for that pass. Read it right away, as this also seeds the split's RNGs."""
         copy = self._copy_being_read = self.copy
         if not self._has_begun:
             self.reseed(0)
             cache_files.fill(self.survey.dataset)
         self._has_begun = True
-        if self.survey.runs_python:  # What feeds a cache must draw as on the first pass.
+        if self.survey.runs_python:  # Stages before a cache must draw as they did on the first pass.
             self.reseed(passes if self.survey.generators or self.changes.seed is None else 0)
         self._orders.used = max(self._orders.used, self._first_pass + passes + 1)
         dataset = copy.of_pass(self._first_pass + passes)
@@ -109,7 +109,7 @@ class Pipeline(Source):
             return
         except tf.errors.OpError as error:
             failure = self.python.own_error(error) or error
-        raise failure  # Out here, so that the user's exception keeps its own cause and context.
+        raise failure  # Outside the `except`, so that the user's exception keeps its own cause and context.
 
     def rest_of_pass(self, start: Place) -> Generator[list[Any], None, None]:
         if self.changes.offsets and not start.position:
@@ -131,25 +131,25 @@ class Pipeline(Source):
         if start := self._jump_in_repeat(place, old_size):
             return start
         shuffles = self.copy.uncopied_shuffles
-        if self.survey.repeats and (shuffles or self.survey.generators):  # Its count of passes is unknown.
+        if self.survey.repeats and (shuffles or self.survey.generators):  # The number of inner passes is unknown.
             return Place(0, 0, 0)
         for skipped in range(int(self._has_begun), place.passes):
             for stage in shuffles:
                 iter(stage)  # A shuffle draws its pass's seeds here.
-            for stage in self.survey.generators:  # It may keep count of its passes, or have an RNG of its own.
+            for stage in self.survey.generators:  # A generator may count its passes, or have its own RNG.
                 self.reseed(skipped)
                 iterators.next_or_none(iter(stage))
         return Place(place.passes, 0, 0) if place.passes or not self._has_begun else None
 
     def _jump_in_repeat(self, place: Place, old_size: int | None) -> Place | None:
-        """By arithmetic, so that no more than one round of the `repeat` is read."""
+        """Computes the offset within a `repeat`, so that a resume replays at most one repetition."""
         survey, size = self.survey, self.batch_size
         if not (place.position and size and old_size) or survey.saves_its_iterator or self.changes.seed is None:
             return None
         if survey.generators or survey.has_nested_datasets or self.copy.uncopied_shuffles:
             return None
         position = place.position if size == old_size else math.ceil(place.examples / size)
-        # A map after the batch may add or drop rows, so the count of batches is the surer one.
+        # A map after the batch may add or drop rows, so the batch count is more reliable than the example count.
         examples = place.examples if self._was_resized else position * size
         offsets = stages.offsets_since_repeat(survey.dataset, position, examples)
         batches_after_repeat = not offsets.keys().isdisjoint(stages.last_batches(survey.dataset))
@@ -160,9 +160,9 @@ class Pipeline(Source):
         return place._replace(position=position)
 
     def load_seeds(self, state: dict[str, Any]) -> None:
-        """A dataset that was made before any seed was set may have other ones in each process.
+        """Restores the saved seeds and orders: a dataset made before any seed was set differs in each process.
 
-        A run that has saved none was begun on the user's own shuffles and random ops, and goes on with those.
+        A run with no saved seed began on the user's own shuffles and random ops, and continues with those.
         """
         self._first_pass = state.get("first_pass", 0)
         self._was_resized = state.get("was_resized", True) or state["batch_size"] != self.batch_size
@@ -170,7 +170,7 @@ class Pipeline(Source):
         if len(saved := state.get("shuffle_seeds", [])) == len(self.survey.shuffles):
             pairs = zip(self.survey.shuffles, saved, self._shuffle_seeds(), strict=True)
             changes["shuffle_seeds"] = {stage: tuple(old) for stage, old, own in pairs if list(old) != own and any(old)}
-        # A buffer of so many batches, as an image folder has, keeps its size with another batch size, and so its order.
+        # A shuffle buffer sized in batches, as an image folder's is, keeps its old size so that the order holds.
         buffers = zip(self.survey.buffers.items(), state.get("buffers", []), strict=False)
         changes["buffers"] = {
             stage: old for (stage, own), (batches, old) in buffers if own != old and self._in_batches(own) == batches
@@ -180,7 +180,7 @@ class Pipeline(Source):
         self._state = self._own_state()
 
     def should_check_last_batch(self, before: Place, place: Place) -> bool:
-        # Across the end of a pass that costs a whole one, so it is only for state that `set_state` may not reach.
+        # Rereading across a pass boundary costs a whole pass, so do it only for state that `set_state` may miss.
         is_opaque = self.survey.runs_python or self.survey.has_nested_datasets
         return before.passes == place.passes or is_opaque
 
@@ -193,7 +193,7 @@ class Pipeline(Source):
             yield
 
     def reseed(self, *keys: int) -> None:
-        if self.survey.runs_python:  # Otherwise the RNGs are not this split's own.
+        if self.survey.runs_python:  # Otherwise this split's RNG state is not swapped in.
             super().reseed(*keys)
 
     @contextlib.contextmanager
@@ -257,9 +257,9 @@ class Pipeline(Source):
 
     @functools.cached_property
     def contents(self) -> int | None:
-        if self.survey.mixes:  # Its sources may come and go, and each is known by its own.
+        if self.survey.mixes:  # A mix's sources may come and go, and each has its own checksum.
             return None
-        if self.files.names is not None and self.changes.seed is not None:  # Its labels may come in any order.
+        if self.files.names is not None and self.changes.seed is not None:  # The labels' order may vary, so skip them.
             if self.training:
                 return self.files.names
             if not self.files.is_sorted:
@@ -275,7 +275,7 @@ class Pipeline(Source):
 
     def _finish(self, dataset: tf.data.Dataset) -> tf.data.Dataset:
         def cast_all(*parts: Any) -> Any:
-            # `map` spreads a plain tuple over the arguments, and passes anything else whole.
+            # `map` unpacks a plain tuple into arguments, and passes anything else as one.
             return tf.nest.map_structure(to_floatx, parts if type(self.spec) is tuple else parts[0])
 
         if self.spec != dataset.element_spec:
@@ -291,13 +291,13 @@ class Pipeline(Source):
             # A saved iterator holds what it has prefetched, which would swell the checkpoints and delay a new mix.
             return dataset.prefetch(2 if survey.saves_its_iterator else tf.data.AUTOTUNE)
         options.experimental_optimization.inject_prefetch = False
-        if not self.is_prefetched:  # No threads that TensorFlow adds unasked: a batch is made only when it is read.
+        if not self.is_prefetched:  # Turn off TensorFlow's implicit threads, so a batch is made only when read.
             options.experimental_optimization.map_parallelization = False
             options.experimental_optimization.map_and_batch_fusion = False
             if not survey.has_threads:
                 options.autotune.enabled = False  # It has nothing to tune, and may be slow to stop.
             if survey.python_is_read_ahead and survey.dataset.options().threading.private_threadpool_size is None:
-                options.threading.private_threadpool_size = 0  # One a core. Paused calls must not hold up hooks' ops.
+                options.threading.private_threadpool_size = 0  # One per core; paused calls must not block hooks' ops.
         return dataset.with_options(options)
 
 

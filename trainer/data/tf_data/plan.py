@@ -1,4 +1,4 @@
-"""Decides which stages of a pipeline the Trainer makes again: those with randomness or Python code, and all after."""
+"""Decides which stages the Trainer rebuilds: those with randomness or Python code, and everything downstream."""
 
 import collections
 from collections.abc import Iterator
@@ -28,12 +28,12 @@ class Changes:
     lone_source: Any = None
     """A stage to be made the only source of a mix."""
     offsets: dict[Any, int] = attrs.Factory(dict)
-    """For a pass that begins midway: how many elements a `repeat`, and each stage after it, has already given."""
+    """For a pass that starts midway: how many elements a `repeat`, and each later stage, has already yielded."""
     copies_nothing: bool = False
 
 
 class Plan:
-    """Which stages a copy makes again."""
+    """Which stages are rebuilt in the copy."""
 
     def __init__(self, dataset: tf.data.Dataset, changes: Changes) -> None:
         self.changes = changes
@@ -58,12 +58,12 @@ class Plan:
             yield stage
 
     def varies(self, dataset: Any) -> bool:
-        """Whether its copy depends on the number of the pass."""
+        """Whether the dataset's copy differs from pass to pass."""
         each_pass = [stage for stage in stages.walk(dataset, "Cache") if self.copies(stage)]
         return any(self.keys(stage) or stages.reshuffles(stage) for stage in each_pass)
 
     def has_one_shuffle_a_pass(self, dataset: Any) -> bool:
-        """Whether all that varies is a shuffle that each pass begins exactly once."""
+        """Whether the only thing that varies is a single shuffle, started exactly once per pass."""
         each_pass = list(stages.walk(dataset, "Cache"))
         changing = [stage for stage in each_pass if stages.reshuffles(stage) or self.keys(stage)]
         is_straight = not any(
@@ -107,14 +107,14 @@ class Plan:
         return is_changed or any(map(self.copies, stages.inputs(stage)))
 
     def _copies_cache(self, cache: Any) -> bool:
-        """A copy must be filled again, so it is only for contents that another process would not repeat."""
+        """A copied cache must be refilled, so copy it only if its contents would differ in another process."""
         before = list(stages.walk(cache))
         if stages.cache_file(cache) or self.changes.seed is None or not self._frozen.isdisjoint(before):
             return False
         return any(self._has_new_order(stage) or stages.draws(stage) or self.reorders(stage) for stage in before)
 
     def _frozen_splits(self) -> set[Any]:
-        """Shuffles that are done once and then cut. The user may read another part, so their order must stay."""
+        """One-time shuffles that feed a split. Their order must not change, as the user may read the other part."""
         cuts = [stage for stage in self.uses if stages.is_a(stage, "Take", "Skip", "Shard", "Filter")]
         below = {stage for cut in cuts for stage in stages.walk(cut)}
         cached = {each for stage in below if stages.is_a(stage, "Cache") for each in stages.walk(stage)}

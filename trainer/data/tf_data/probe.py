@@ -1,4 +1,4 @@
-"""Tries, once a process, those private names of `tf.data` whose move would give a wrong result and no error.
+"""Checks, once per process, the private names of `tf.data` whose change would silently give wrong results.
 
 A user who upgrades TensorFlow runs none of our tests.
 """

@@ -20,7 +20,7 @@ from trainer.backend import data_internals, seeds
 from trainer.data.stream import checksum
 
 _TRIAL_CALLS = 64
-_TIMEOUT_WITH_DRAWS = 300.0  # Seconds. Code that is given up as stuck may draw from another split's RNG.
+_TIMEOUT_WITH_DRAWS = 300.0  # Seconds. Long, as code given up as stuck may draw from another split's RNG.
 
 
 class PythonCode:
@@ -28,10 +28,10 @@ class PythonCode:
 
     def __init__(self, rng: seeds.SplitRng) -> None:
         self.calls_to_repeat = 0
-        """So many of the next calls are made twice, to learn whether the code `has_own_state`."""
+        """How many upcoming calls to repeat and compare, to detect `has_own_state`."""
         self.has_own_state = False
         self.draws_concurrently = False
-        """Whether generators that run side by side have drawn from the global RNGs."""
+        """Whether concurrent generators have drawn from the global RNGs."""
         self._rng = rng
         self._patches = contextlib.ExitStack()
         self._errors: collections.deque[BaseException] = collections.deque(maxlen=16)
@@ -43,7 +43,7 @@ class PythonCode:
     def wrapped(self, function: Callable, salt: int | None, is_parallel: bool) -> Callable:
         """With a `salt`, the wrapper takes the element's key first, and seeds the global RNGs from the two.
 
-        There is only one of each RNG, so seeded calls run one at a time. A parallel stage whose first calls draw
+        The RNGs are global, so seeded calls run one at a time. A parallel stage whose first calls draw
         nothing is not seeded from then on, and so stays parallel.
         """
         self._has_seeded_calls |= salt is not None
@@ -69,13 +69,13 @@ class PythonCode:
         return call
 
     def wrap_in_place(self, tokens: set[str]) -> None:
-        """For stages that are not copied, as before a cache. Others may call these too, so they wait for nothing."""
+        """Wraps the functions of uncopied stages, as before a cache. No locking, as other iterators may call them."""
         for token in tokens:
             call = functools.partial(self._call, data_internals.python_function(token))
             self._patches.enter_context(data_internals.python_function_replaced(token, call))
 
     def own_error(self, error: tf.errors.OpError) -> BaseException | None:
-        """The exception that TensorFlow has made this error of."""
+        """The user's original exception behind a TensorFlow error, or None."""
         for raised in reversed(self._errors):
             if type(raised).__name__ in error.message and str(raised) in error.message:
                 return raised
@@ -83,7 +83,7 @@ class PythonCode:
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
-        """Stops the calls that a stage makes as it reads ahead, unless the Trainer's reader needs them."""
+        """Blocks the calls that stages make to prefetch, unless the Trainer's reader is waiting on them."""
         with self._with_flag("_is_paused"):
             with seeds.lock:  # Waits for the calls that are under way.
                 pass
@@ -120,7 +120,7 @@ class PythonCode:
             stack.enter_context(self._rng.swapped_in())
             if self._has_seeded_calls:
                 stack.enter_context(self._one_at_a_time)
-            if keys and self._has_generator:  # The generator's own draws must go on from where they were.
+            if keys and self._has_generator:  # Restore the RNGs afterwards, for the generator's own draws.
                 stack.enter_context(seeds.borrowed(*keys))
             elif keys:
                 seeds.reseed(*keys)
@@ -144,5 +144,5 @@ def _checksum(function: Callable, arguments: tuple[Any, ...]) -> int:
 
 
 def _copied(value: Any) -> Any:
-    """TensorFlow shares the memory of an array that happens to be aligned, and does not copy it."""
+    """Copies an array. TensorFlow would share the memory of one that happens to be aligned."""
     return value.copy() if isinstance(value, np.ndarray) else value

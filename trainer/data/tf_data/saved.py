@@ -24,14 +24,14 @@ _TRIAL_BATCHES = 64
 
 
 class SavedPipeline(Pipeline):
-    """Until it is given a saved iterator, one that need not save its own is a plain `Pipeline`."""
+    """Acts as a plain `Pipeline`, unless the survey says to save the iterator or a saved one is restored."""
 
     def __init__(self, survey: Survey, name: str, seed: int, training: bool, float64: bool) -> None:
         super().__init__(survey, name, seed, training, float64)
         self._iterator: Any = None
-        self._batches: Iterator[list[Any]] | None = None  # The rest of the open pass, after those `_held`.
+        self._batches: Iterator[list[Any]] | None = None  # The rest of the current pass, after `_held`.
         self._held: collections.deque[list[Any]] = collections.deque()
-        self._recuts = False  # Whether the iterator has an earlier batch size.
+        self._recuts = False  # Whether the iterator has an old batch size, so its output is rebatched.
         self._is_numbered = False  # Whether the iterator runs through all passes, and numbers the batches of each.
         self._mix = mixes.Mix(survey.dataset)
         self._has_snapshot = False
@@ -70,7 +70,7 @@ class SavedPipeline(Pipeline):
         return next(self._batches or iter(()), None)
 
     def _next_recut(self) -> list[Any] | None:
-        """A saved iterator fits only the batch size that it had, so after a change its batches are cut anew."""
+        """The next batch, rebatched to the new size. A saved iterator works only with its original batch size."""
         size, leaves = self.batch_size or 0, self._next()
         while leaves and rows(leaves) < size and (more := self._next()):
             if any(ours.shape[1:] != theirs.shape[1:] for ours, theirs in zip(leaves, more, strict=True)):
@@ -179,7 +179,7 @@ class SavedPipeline(Pipeline):
             self._batches = _until_next_pass(self._batches, has_begun=bool(start.position or self._held))
 
     def _check_fit(self, saved: tf.Tensor, size: int | None) -> None:
-        """A state that does not fit may show that only once the elements that were fetched ahead are used up."""
+        """Loads the state and reads some batches, as a mismatch may show only after the prefetched elements."""
         iterators.load(self._iterator, saved)
         batches = itertools.islice(iterators.leaves(self._iterator), _TRIAL_BATCHES)
         sizes = [{leaf.shape[0] for leaf in leaves if leaf.shape.rank} for leaves in batches]
@@ -204,7 +204,7 @@ class SavedPipeline(Pipeline):
         return [*buffers, *(f"{spec.dtype.name} {spec.shape[1:]}" for spec in tf.nest.flatten(self.spec))]
 
     def _origin(self) -> list[int | None] | None:
-        """What its buffers were filled from. The sources of a mix have names of their own."""
+        """Checksums of the data that filled the iterator's buffers. None for a mix, whose sources have their own."""
         return None if self.survey.mixes else [self.contents, self.files.paths]
 
 

@@ -1,4 +1,4 @@
-"""What the stages of a `tf.data` pipeline say about it."""
+"""Inspects the stages of a `tf.data` pipeline."""
 
 import os
 import weakref
@@ -16,7 +16,7 @@ _ops: weakref.WeakKeyDictionary[Any, set[str]] = weakref.WeakKeyDictionary()
 
 
 def walk(dataset: Any, stop: str | None = None) -> Iterator[Any]:
-    """Every stage from the last to the first, but none that feeds one of the kind `stop`."""
+    """Yields every stage from last to first, without going upstream of a stage of kind `stop`."""
     yield dataset
     if not (stop and is_a(dataset, stop)):
         for source in inputs(dataset):
@@ -24,7 +24,7 @@ def walk(dataset: Any, stop: str | None = None) -> Iterator[Any]:
 
 
 def is_a(stage: Any, *kinds: str) -> bool:
-    """Kinds are words in the names of the stages' classes, such as "Shuffle" or "Batch"."""
+    """Whether the stage's class name contains one of `kinds`, such as "Shuffle" or "Batch"."""
     return any(kind in type(stage).__name__ for kind in kinds)
 
 
@@ -33,7 +33,7 @@ def traces(stage: Any) -> list[tf.Graph]:
 
 
 def nodes(graph: tf.Graph) -> list[Any]:
-    """Its own, and those of the functions that it calls."""
+    """The graph's nodes, and those of the functions that it calls."""
     definition = graph.as_graph_def()
     return [*definition.node, *(node for function in definition.library.function for node in function.node_def)]
 
@@ -51,7 +51,7 @@ def cardinality(dataset: Any) -> int:
 
 
 def is_endless(dataset: Any) -> bool:
-    """Sees past a filter or a flat_map, after which TensorFlow calls an endless dataset's length unknown."""
+    """Whether it is infinite, even behind a filter or flat_map, where TensorFlow reports an unknown cardinality."""
     if cardinality(dataset) != tf.data.UNKNOWN_CARDINALITY:
         return cardinality(dataset) == tf.data.INFINITE_CARDINALITY
     if is_mix(dataset) and not setting(dataset, "stop_on_empty_dataset"):
@@ -65,7 +65,7 @@ def is_mix(stage: Any) -> bool:
 
 
 def last_batches(dataset: Any) -> list[Any]:
-    """The stages that make the batches which it gives."""
+    """The batch stages that produce the dataset's final batches."""
     if setting(dataset, "batch_size") is not None:
         return [dataset]
     if is_a(dataset, "Unbatch", "Rebatch", "GroupByWindow"):
@@ -82,7 +82,7 @@ def shuffles_batches(dataset: Any) -> bool:
 
 
 def offsets_since_repeat(dataset: Any, batches: int, examples: int) -> dict[Any, int]:
-    """How many elements its last `repeat` and each later stage have given by then. Empty if only reading tells."""
+    """Elements yielded by the last `repeat` and each later stage after `batches`. Empty if not computable."""
     offsets, count = {}, batches
     for stage in walk(dataset):
         offsets[stage] = count
@@ -105,7 +105,7 @@ def seeds(stage: Any) -> tuple[int, int]:
 
 
 def is_unseeded(stage: Any) -> bool:
-    """Whether it was made before any seed was set, and so draws its own from the system."""
+    """Whether the stage was made before any seed was set, and so takes its seeds from the OS."""
     return has_seeds(stage) and seeds(stage) == (0, 0)
 
 
@@ -127,7 +127,7 @@ def is_seed_state(variable: tf.Variable) -> bool:
 
 
 def seed_handles(graph: tf.Graph) -> list[tf.Tensor]:
-    """The handles of the seed generators that it uses. A freed variable of two numbers is taken for one."""
+    """The handles of the graph's seed generators. A freed variable of shape [2] is assumed to be one."""
     living = {id(variable.handle): variable for variable in data_internals.living_variables(graph)}
 
     def is_seed(handle: tf.Tensor) -> bool:
@@ -163,14 +163,14 @@ def is_generator(stage: Any) -> bool:
 
 
 def captures_datasets(stage: Any) -> bool:
-    """Whether it takes in other datasets, whose stages `walk` cannot reach."""
+    """Whether the stage captures or holds other datasets, whose stages `walk` cannot reach."""
     tensors = [tensor for graph in traces(stage) for tensor in graph.external_captures]
     nested = any(isinstance(spec, tf.data.DatasetSpec) for spec in tf.nest.flatten(stage.element_spec))
     return (nested and not inputs(stage)) or any(tensor.dtype == tf.variant for tensor in tensors)
 
 
 def has_threads(stage: Any) -> bool:
-    """Whether it reads ahead by itself, or its function makes a dataset that does."""
+    """Whether the stage prefetches or runs in parallel, or its function makes a dataset that does."""
     kinds = ("Parallel", "Prefetch", "MapAndBatch")
     return is_a(stage, *kinds) or any(op.startswith(kinds) and "Dataset" in op for op in ops(stage))
 
@@ -187,18 +187,18 @@ def cache_file(stage: Any) -> str | None:
 
 
 def slices(dataset: Any) -> list[tf.Tensor]:
-    """The tensors in memory that it is made from."""
+    """The tensors given to the dataset's `from_tensor_slices` stages."""
     sources = [stage for stage in walk(dataset) if is_a(stage, "_TensorSlice")]
     return [tensor for stage in sources for tensor in data_internals.stage_tensors(stage)]
 
 
 def arrays(dataset: Any) -> list[tf.Tensor]:
-    """Strings are left out: they are often paths, which may move."""
+    """The numeric and boolean `slices`. Strings are left out: they are often paths, which may move."""
     return [tensor for tensor in slices(dataset) if tensor.dtype.is_numeric or tensor.dtype.is_bool]
 
 
 def selection(dataset: Any) -> list[Any]:
-    """What picks its examples, as far as that shows without reading: its shards, its skips, and its first sources."""
+    """Identifies which examples a dataset has, without reading it: shard indices, counts, ranges and first values."""
     found = [setting(stage, name) for stage in walk(dataset) for name in ("index", "count", "start", "stop")]
     found = [int(value) for value in found if value is not None]
     for tensor in slices(dataset):
@@ -236,14 +236,14 @@ class Survey:
         is_unordered = any(setting(stage, "deterministic") in ("false", False) for stage in every)
         self.is_unordered = is_unordered or dataset.options().deterministic is False
 
-        # The Trainer's reader takes the place of a last prefetch.
+        # The Trainer's prefetcher replaces a final prefetch.
         threaded = filter(has_threads, walk(without_last_prefetch(dataset)))
         read_ahead = {stage for last in threaded for stage in walk(last)}
         self.has_threads = bool(read_ahead)
         self.python_is_read_ahead = any(map(runs_python, read_ahead))
         self.variables_read_ahead = [each for stage in each_pass if stage in read_ahead for each in variables(stage)]
 
-        # The iterator is saved where a pass is no bound on a replay, unless the state would hold a whole cache.
+        # Save the iterator where a replay could be arbitrarily long, unless its state would hold a whole cache.
         # A mix always needs it: after a change of its weights, a replay would lose the sources' places.
         has_memory_cache = any(cache_file(stage) == "" for stage in every)
         replay_is_long = (self.repeats or is_endless(dataset)) and not has_memory_cache

@@ -1,4 +1,4 @@
-"""Rewrites the traced function of a stage, so that all that it draws follows from a key.
+"""Rewrites a stage's traced function so that all its randomness is determined by an RNG key.
 
 The key is an int64 that differs for each element and each pass. It becomes an argument of the function, and of the
 branches, loops and datasets inside it. Each random op becomes its stateless twin, seeded by the key and by a salt of
@@ -27,15 +27,15 @@ _INT64 = tf.int64.as_datatype_enum
 _names = itertools.count()
 
 Keyed = Literal["call", "loop", "element"] | None
-"""How a function gets the key: as its last argument, the same in a loop's body, after its element, or not at all."""
+"""How a function gets the key: as its last argument, as a loop variable, after its element, or not at all."""
 
 
 class Rewriter:
-    """For all the stages of one pipeline. The functions that it makes last as long as it does."""
+    """Rewrites the functions of one pipeline. They stay registered for as long as this object lives."""
 
     def __init__(self, python: PythonCode) -> None:
         self.unseeded: set[str] = set()
-        """The random ops that it had to leave as they were."""
+        """The random ops that could not be made stateless."""
         self._python = python
         self._salts: dict[Hashable, int] = {}
         self._draws: collections.Counter[int] = collections.Counter()  # By the id of a seed generator's handle.
@@ -45,7 +45,7 @@ class Rewriter:
         self._helpers: list[Any] = []
 
     def rewritten(self, function: Any, keyed: Keyed, is_parallel: bool) -> str:
-        """Registers a function like this concrete one, and returns its name."""
+        """Registers a rewritten copy of a concrete function, and returns its name."""
         graph, name = function.graph, function.function_def.signature.name
         self._library = {each.signature.name: each for each in graph.as_graph_def().library.function}
         self._library[name] = function.function_def
@@ -56,7 +56,7 @@ class Rewriter:
         return self._function(name, generators, keyed)
 
     def _function(self, name: str, generators: Sequence[Any], keyed: Keyed) -> str:
-        """`generators` has, for each of the last arguments, the seed generator's handle that it is, or None."""
+        """Rewrites one FunctionDef. `generators` gives each trailing argument's seed generator handle, or None."""
         function = type(self._library[name])()
         function.CopyFrom(self._library[name])
         function.signature.name = f"{name}_seeded_{next(_names)}"
@@ -88,13 +88,13 @@ class Rewriter:
         return function.signature.name
 
     def _add_key(self, function: Any, keyed: Keyed, captures: int) -> str:
-        """Returns the tensor that has the key."""
+        """Adds the key to the function's arguments. Returns the name of the tensor that holds it."""
         arguments = function.signature.input_arg
         place = len(arguments) - captures if keyed == "element" else len(arguments)
         arguments.insert(place, type(arguments.add())(name=_KEY, type=_INT64))
         arguments.pop()
         function.attr.pop("_input_shapes", None)
-        if keyed == "element":  # These go by position.
+        if keyed == "element":  # These fields are indexed by argument position, which has shifted.
             function.ClearField("arg_attr")
             function.ClearField("resource_arg_unique_id")
         if keyed != "loop":
@@ -104,7 +104,7 @@ class Rewriter:
         return self._insert(function, loop_key, [(_KEY, _INT64), (arguments[0].name, arguments[0].type)])
 
     def _salt_of(self, node: Any, generator: Any, is_automatic: bool) -> int:
-        """Ops or layers that were given one seed draw alike, as an image and its mask need. Others draw apart."""
+        """Ops or layers given the same seed share a salt, as an image and its mask need. Others get distinct salts."""
         if generator is not None:
             self._draws[id(generator)] += 1
             dtype = node.attr["dtype"].type if node.op == "ReadVariableOp" else tf.int64
@@ -114,7 +114,7 @@ class Rewriter:
         return self._salt(None if is_automatic else _op_seed(node))
 
     def _salt(self, identity: Hashable = None) -> int:
-        """By rank, as a seed that was itself drawn is another in the next process."""
+        """Numbers identities in order of appearance, as a randomly drawn seed would differ in the next process."""
         return self._salts.setdefault(object() if identity is None else identity, len(self._salts) + 1)
 
     def _draw(self, function: Any, node: Any, key: str, salt: int) -> None:
@@ -172,7 +172,7 @@ class Rewriter:
         return node.op in _TO_REWRITE or any(map(self._has_work, inner))
 
     def _replace(self, function: Any, node: Any, compute: Callable, inputs: list[tuple[str, int]]) -> None:
-        """Makes other nodes compute a node's outputs. It stays as a no-op, for those that wait for it."""
+        """Replaces a node with the ops of `compute`. The node stays as a NoOp, for control dependencies on it."""
         waits_for = [name for name in node.input if name.startswith("^")]
         results, last = self._splice(function, compute, inputs, waits_for)
         outputs = [output.name for output in data_internals.op_signature(node.op).output_arg]
@@ -220,14 +220,14 @@ def _become_no_op(node: Any, waits_for: list[str]) -> None:
 
 
 def _called(node: Any) -> list[tuple[str, Any]]:
-    """The functions that a node calls, each after the name of its attribute."""
+    """The functions that a node calls, as (attribute name, function) pairs."""
     attributes = sorted(node.attr.items())
     found = [(name, called) for name, value in attributes for called in (value.func, *value.list.func)]
     return [(name, called) for name, called in found if called.name]
 
 
 def _inputs(node: Any, listed: str | None = None) -> list[tuple[str, int]]:
-    """The name and type of each input, or of those whose types the attribute `listed` has."""
+    """The name and type of each input, or only of the input list whose types are in the attribute `listed`."""
     found, names = [], iter(node.input)
     for argument in data_internals.op_signature(node.op).input_arg:
         if argument.type_list_attr:
@@ -242,6 +242,6 @@ def _inputs(node: Any, listed: str | None = None) -> list[tuple[str, int]]:
 
 def _op_seed(node: Any) -> int | None:
     seed, seed2 = (node.attr[name].i if name in node.attr else 0 for name in ("seed", "seed2"))
-    if seed == 0 and seed2 in (0, 2**31 - 1):  # TensorFlow writes the second for a seed of 0, as two zeros mean none.
+    if seed == 0 and seed2 in (0, 2**31 - 1):  # TensorFlow writes seed 0 as (0, 2**31 - 1); (0, 0) is unseeded.
         return 0 if seed2 else None
     return seed2

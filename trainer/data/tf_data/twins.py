@@ -19,7 +19,7 @@ class Seed(NamedTuple):
         return tf.stack([self.key, self.salt])
 
     def philox(self) -> dict[str, Any]:
-        """For the ops that take the generator's state itself. They spare an op for each draw."""
+        """Arguments for the V2 ops, which take the Philox key and counter directly and so save an op per draw."""
         key = tf.bitcast(tf.reshape(self.key, [1]), tf.uint64)
         return {"key": key, "counter": tf.constant([0, self.salt], tf.uint64), "alg": _PHILOX}
 
@@ -85,12 +85,12 @@ SHUFFLE_FLAGS = {
 
 
 def shuffle_seed(salt: int, is_fixed: bool, key: tf.Tensor, seed: tf.Tensor, seed2: tf.Tensor) -> tf.Tensor:
-    """The first seed of a shuffle that a function makes. One that was given a seed and a fixed order keeps those."""
+    """The `seed` for a shuffle made inside a stage's function. A seeded shuffle with a fixed order keeps its own."""
     return tf.where((seed == 0) & (seed2 == 0), key + (salt << 40), seed if is_fixed else seed + key)
 
 
 def seeds_of_pass(seed: int, seed2: int, number: tf.Tensor) -> tf.Tensor:
-    """The two that a shuffle draws as it begins that pass: the next words of a Philox stream, four to a counter."""
+    """The two seeds that a shuffle draws for pass `number`: consecutive Philox words, four per counter value."""
     key, counter = tf.constant([seed], tf.int64), tf.stack([number // 2, seed2])
     words = _ops.StatelessRandomUniformFullIntV2(
         shape=[2, 2],
@@ -107,12 +107,12 @@ def loop_key(key: tf.Tensor, iteration: tf.Tensor) -> tf.Tensor:
 
 
 def first_key(seed: Any, number: tf.Tensor) -> tf.Tensor:
-    """The keys that count up from here are not those of any other seed and number."""
+    """A pseudorandom first key, so that ranges of keys for different seeds and numbers are unlikely to overlap."""
     return _generator_state(tf.stack([seed, number]), 1, tf.int64, 2**61)[0]
 
 
 def keyed_elements(key: tf.Tensor, dataset: tf.Tensor, types: list[tf.DType]) -> tf.Tensor:
-    """A dataset that a function makes, with a key after each element. A `repeat` of it has other keys each time."""
+    """Zips a dataset made inside a function with a key per element. Each repetition gets fresh keys."""
     keys = _ops.RandomDatasetV2(
         seed=key,
         seed2=1,
