@@ -25,13 +25,13 @@ def digest(content: bytes) -> str:
 
 
 def describe(prefix: str) -> dict[str, Any]:
-    """By file name. The index holds a checksum for each tensor in the data file, so these cover every byte of both."""
+    """The index's digest and the data file's size, by file name. The index has a checksum for each tensor."""
     name = os.path.basename(prefix)
     return {name + _INDEX: digest(files.read(prefix + _INDEX)), name + _DATA: files.size(prefix + _DATA)}
 
 
 def write(prefix: str, tensors: dict[str, tf.Tensor]) -> dict[str, Any]:
-    """Returns a record of the files and of the tensors' types, once they are on the disk."""
+    """Writes and fsyncs a bundle. Returns a record of its files and its tensors' dtypes."""
     if not tensors:
         return {"files": {}, "tensors": {}}
     files.make_folder(os.path.dirname(prefix))
@@ -70,7 +70,7 @@ def read(prefix: str, record: dict[str, Any]) -> dict[str, tf.Tensor]:
 
 @contextlib.contextmanager
 def _without_globs(prefix: str) -> Iterator[str]:
-    """Another name for the bundle, if need be. RestoreV2 takes its prefix once as a glob and once as it is."""
+    """Yields an alias if the prefix has glob characters. RestoreV2 uses it both as a glob and as a literal path."""
     if not re.search(r"[*?\[\\]", prefix.replace(os.sep, "/")):
         yield prefix
         return

@@ -20,7 +20,7 @@ _UNSAVED = ".no-checkpoint-yet"  # Tells a run that was killed early from one wh
 
 
 def new(name: str) -> str:
-    """Makes the next runs/<name>-<n>, even if another process is doing the same."""
+    """Creates the next free runs/<name>-<n>, safely against concurrent processes."""
     with files.writing("runs"):
         os.makedirs("runs", exist_ok=True)
         endings = [entry.removeprefix(f"{name}-") for entry in os.listdir("runs")]
@@ -43,7 +43,7 @@ def stored_seed(path: str) -> int | None:
 
 
 def own_file(path: str, name: str) -> str:
-    """Where the run in `path` keeps a file. That is under another name if the user had one of this name."""
+    """The path of one of the run's files. It has another name if a file of the user's already had this one."""
     return os.path.join(path, Outputs.read(path).find(name) or name)
 
 
@@ -65,7 +65,7 @@ def read_settings(path: str) -> dict[str, Any]:
 
 
 def mark_saved(path: str) -> None:
-    """From now on the run's outputs are worth keeping, whatever becomes of its checkpoints."""
+    """Removes the no-checkpoint-yet marker, so that the run's outputs are kept even if its checkpoints go."""
     files.remove(os.path.join(path, _UNSAVED))
 
 
@@ -78,7 +78,7 @@ def check_identity(path: str, identity: tuple[int, int] | None) -> None:
 
 
 class RunDirectory:
-    """A context in which the directory is this run's alone. Only the chief writes to it."""
+    """A context that locks the run's directory. Only the chief writes to it."""
 
     def __init__(self, path: str, is_chief: bool) -> None:
         self.path = files.absolute(path)
@@ -100,7 +100,7 @@ class RunDirectory:
         self._lock.close()
 
     def begin(self, seed: int, resumed: bool, saves: bool) -> None:
-        """The first writes. Call it once every check has passed."""
+        """Makes the run's first writes, setting aside an earlier run's outputs. Call it after all checks pass."""
         if not self._is_chief:
             return
         self.check_still_ours()
@@ -135,7 +135,7 @@ class RunDirectory:
     def write(self, name: str, write: Callable[[str], object]) -> None:
         """Has `write` make a file or a folder at a scratch path, and puts that in place.
 
-        In the directory it replaces only what the run wrote. A path that leads out of it is taken as it is given.
+        Inside the run's directory it replaces only the run's own files. A path outside it is used as given.
         """
         if not self._is_chief:
             return
@@ -146,7 +146,7 @@ class RunDirectory:
                 write(scratch)
             return
         own = self._outputs.find(inside)
-        is_internal = is_description(inside) or inside == HISTORY_FILE  # Found under any name, so it needs no warning.
+        is_internal = is_description(inside) or inside == HISTORY_FILE  # Renaming these needs no warning.
         if not self._has_begun and not self._is_writable():
             if own is None and not is_internal:
                 warn(f"{self._given_path} is read-only, so {name} is not written. Give a path outside it.")

@@ -10,7 +10,7 @@ import tensorflow as tf
 from trainer.backend import files
 
 _MARKS = {"__tensor__", "__array__", "__scalar__", "__growing__", "__items__"}
-_SMALL_BYTES = 4096  # Sharing a tensor under this size saves nothing, and the checkpoint could not stand alone.
+_SMALL_BYTES = 4096  # A smaller frozen tensor is stored inline: sharing it saves nothing and adds a dependency.
 
 
 @attrs.frozen(eq=False)
@@ -29,7 +29,7 @@ class Frozen:
 
 @attrs.define(eq=False)
 class Snapshot:
-    """A copy of the state. `tree` is JSON, with a placeholder for each member of the other three."""
+    """A copy of the state. `tree` is JSON, with a placeholder for each entry of `tensors`, `frozen` and `lists`."""
 
     tree: Any = None
     tensors: dict[str, Any] = attrs.Factory(dict)
@@ -43,8 +43,7 @@ def check(value: Any, path: str) -> None:
 
 
 def encode(state: Any) -> Snapshot:
-    """Tensors on an accelerator or another host are copied to this one. Those already here are not: they are shared
-    with their variables until an update copies them."""
+    """Snapshots the state. Tensors on an accelerator or another host are copied here; local ones are copy-on-write."""
     snapshot = Snapshot()
     with files.on_this_host():
         snapshot.tree = _encode(state, "", snapshot)
@@ -87,7 +86,7 @@ def _encode(value: Any, path: str, snapshot: Snapshot) -> Any:
 
 
 def _free_key(path: str, snapshot: Snapshot) -> str:
-    """A tensor bundle takes only valid text as a name, and keeps the empty one for itself."""
+    """An unused key for `path`. A tensor bundle's names must be valid UTF-8 and not empty."""
     key = path.lstrip("/").encode(errors="backslashreplace").decode()
     while not key or key in snapshot.tensors or key in snapshot.frozen or key in snapshot.lists:
         key += "#"

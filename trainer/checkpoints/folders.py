@@ -1,6 +1,6 @@
 """The folders in checkpoints/: their names, and how one is added or removed atomically without a rename.
 
-While a folder is being written or removed, a marker file stands beside it, and it does not count.
+While a folder is being written or removed, a marker file sits beside it, and readers ignore the folder.
 """
 
 import contextlib
@@ -32,7 +32,7 @@ class Folders:
         return os.path.join(self.root, name)
 
     def names(self) -> list[str]:
-        """Oldest first."""
+        """The names of the finished checkpoints, oldest first."""
         entries = set(files.entries(self.root))
         names = [name for name in entries if _NAME.fullmatch(name) and name + _MARKER not in entries]
         if not files.is_local(self.root):
@@ -41,9 +41,9 @@ class Folders:
         return sorted(names, key=_order)
 
     def begin(self, step: int) -> str:
-        """The name of a new folder, which does not count until `finishing` has ended.
+        """Reserves a new folder's name. Readers ignore the folder until `finishing` has exited.
 
-        A second save at one step gets a name of its own, so that the first is safe until it is whole.
+        A second save at the same step gets its own name, so that the first stays intact until the second is complete.
         """
         repeats = [_order(name)[1] for name in self.names() if step_of(name) == step]
         name = f"step-{step:09d}-{max(repeats) + 1}" if repeats else f"step-{step:09d}"
@@ -63,12 +63,12 @@ class Folders:
         files.sync(os.path.dirname(self.root))
 
     def remove(self, name: str) -> None:
-        if self._has_manifest(name):  # Or else it only has a name like ours.
+        if self._has_manifest(name):  # A folder with no manifest is not ours.
             self._mark(name)
             self._discard(name)
 
     def set_aside(self, name: str) -> None:
-        """A damaged checkpoint may yet be mended."""
+        """Renames a damaged checkpoint instead of deleting it, as it may be repairable."""
         aside = f"damaged-{name}"
         while files.exists(self.path(aside)):
             aside = f"damaged-{aside}"

@@ -1,8 +1,8 @@
 """The state of a run: all that a checkpoint holds, as one record.
 
 `fitting/parts.py` fills it, and `fitting/assembly.py` resumes from it. Every entry is the same on all hosts and is
-written by the chief, except the two that `Saved` marks as a host's own. A new entry is a field, with the default that
-older checkpoints mean.
+written by the chief, except the two that `Saved` marks as per host. To add an entry, add a field whose default is
+the right value for older checkpoints.
 """
 
 import json
@@ -17,7 +17,7 @@ from trainer.checkpoints.encoding import Growing
 
 ESSENTIAL_TO_THE_MODEL = ("weights/", "layer_state/")
 ESSENTIAL_TO_THE_RUN = (*ESSENTIAL_TO_THE_MODEL, "optimizer/")
-"""Prefixes in `Saved.variables` whose variables must all be there on both sides."""
+"""Prefixes in `Saved.variables` whose variables must match between the checkpoint and the live run."""
 OF_THE_OPTIMIZER = ("optimizer/", "thawed/", "averages/")
 """Prefixes of the variables that mean nothing to another optimizer."""
 MAY_COME_AND_GO = ("spikes/", "steps_before/", "averages/", "thawed/")
@@ -46,7 +46,7 @@ class Progress:
     step_epoch: int
     epoch_steps: int | None
     extra_steps: int = 0
-    """These two are as in `Length`."""
+    """`epoch_steps` and `extra_steps` are as in `Length`."""
     rate_scale: float
     rate_factors: dict[str, float] = attrs.Factory(dict)
     """What each class of callback has contributed to `rate_scale`."""
@@ -62,7 +62,7 @@ class Progress:
     step_hooks_due: bool = False
     """Whether `on_step` is still to run."""
     points: list[tuple[int, dict[str, float]]] = attrs.Factory(list)
-    """Those that are still to be logged."""
+    """Points that are still to be logged."""
     bad_streak: int = 0
     kept_checkpoints: dict[str, list[int]] = attrs.Factory(dict)
 
@@ -86,17 +86,17 @@ class Saved:
     final: dict[str, Any] = attrs.Factory(dict)
     """The variables that `on_end` changed. Inference uses these, and training goes on without them."""
     scored: dict[str, Any] = attrs.Factory(dict)
-    """The weights that hooks changed after this step's validation, as they were then. "best" means these."""
+    """The validated values of weights that hooks changed after this step's validation. "best" restores these."""
     first_rows: list[list[int]] = attrs.Factory(list)
-    """Digests of the training split's first rows, by which another split is known to repeat its random draws."""
+    """Digests of the training split's first rows, to detect another split that repeats its random draws."""
     adapted: dict[str, Any] = attrs.Factory(dict)
     """The vocabularies and bins of preprocessing layers."""
     input_shapes: dict[str, list[int | None]] = attrs.Factory(dict)
-    """What those layers were built for."""
+    """The input shapes for which those layers were built."""
     frames: list[list[str]] = attrs.Factory(list)
     """The column labels of each DataFrame that was trained on."""
     trainable: dict[str, Any] | None = None
-    """The flags, if a hook has changed them. "set_by" has the `hook_name` of each such hook."""
+    """The `trainable` flags, if hooks have changed them. "set_by" lists the `hook_name` of each such hook."""
 
     # The place in the data.
     training_data: dict[str, Any]
@@ -124,7 +124,7 @@ class Saved:
 
 
 def to_disk(saved: Saved) -> dict[str, Any]:
-    """For a run whose whole state is on one host."""
+    """The on-disk state of a run whose whole state is on one host."""
     state = _common(saved)
     state["variables"] |= {name: _joined([slices]) for name, slices in _sharded(saved).items()}
     return state
@@ -162,7 +162,7 @@ def _sharded(saved: Saved) -> dict[str, Slices]:
 
 
 def _joined(parts: list[Slices]) -> tf.Tensor | None:
-    """None where the checkpoint was read without its tensors."""
+    """Reassembles a sharded variable. None if the checkpoint was read without its tensors."""
     pieces = [piece for _, piece in sorted((each for part in parts for each in part.pieces), key=lambda each: each[0])]
     if any(piece is None for piece in pieces):
         return None
@@ -171,12 +171,12 @@ def _joined(parts: list[Slices]) -> tf.Tensor | None:
 
 
 def _known(kind: Any, values: dict[str, Any]) -> Any:
-    """A later release may add a key that does not need a new format."""
+    """Builds `kind`, ignoring unknown keys: a later release may add one without a new format."""
     return kind(**{name: value for name, value in values.items() if name in attrs.fields_dict(kind)})
 
 
 def write_history(path: str, fields: dict[str, Any]) -> None:
-    """`HISTORY_FILE`, for a run that writes no checkpoints."""
+    """Writes `HISTORY_FILE`, for a run that writes no checkpoints."""
     files.write(path, json.dumps(fields))
 
 

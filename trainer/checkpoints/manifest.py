@@ -1,4 +1,4 @@
-"""One checkpoint's folder: its tensors, and the manifest that names and checks all else. See docs/formats.md."""
+"""One checkpoint's folder: its tensors, and the manifest that lists and checksums the rest. See docs/formats.md."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def _part_prefix(folder: str, rank: int) -> str:
 
 
 def shared_files(folder: str) -> list[str]:
-    """Those that the checkpoint needs. A folder with no sound manifest needs none."""
+    """The shared files that a checkpoint needs; none if its manifest is missing or damaged."""
     try:
         return _read_body(folder)["shared"]
     except (FileNotFoundError, Damaged):

@@ -1,4 +1,4 @@
-"""Turns what formats 1 and 2 stored into what the present format would have."""
+"""Upgrades what formats 1 and 2 stored to the current format."""
 
 import math
 from typing import Any
@@ -43,7 +43,7 @@ def _from_format_2(state: dict[str, Any]) -> None:
         state["training_data"]["source"] = _saved_iterator(saved_iterator, state["training_data"])
     loop["tally"] = loop["tally"] | {"has_steps": bool(loop["tally"]["norms"])}
 
-    # It did not say which callback had scaled the rate. Of the stock ones, only this one does.
+    # Format 2 did not record which callback scaled the rate. Of the stock ones, only ReduceOnPlateau does.
     loop["rate_factors"] = {"ReduceOnPlateau" if "ReduceOnPlateau-0" in state["callbacks"] else "": loop["rate_scale"]}
 
     batches = identity.get("number of batches") or math.ceil(identity.get("number of examples", 0) / (batch_size or 1))
@@ -54,7 +54,7 @@ def _from_format_2(state: dict[str, Any]) -> None:
 
 
 def _saved_iterator(source: dict[str, Any], data: dict[str, Any]) -> dict[str, Any]:
-    """One iterator ran through all the passes of a dataset, and gave each batch after its position in its pass."""
+    """Upgrades an old saved iterator, which ran through all passes and yielded (position in pass, batch)."""
     start = source if "held" in source else data  # Format 1 holds the one batch at the stream's own place.
     numbered = source["held"] if "held" in source else [source["latest"]]
     ends = [index for index, batch in enumerate(numbered) if index and _is_zero(batch[0])]

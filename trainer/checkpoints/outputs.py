@@ -1,4 +1,4 @@
-"""run.json: the run's seed, and which of the files in its directory it wrote. It touches no others.
+"""run.json: the run's seed, and which files in its directory it wrote. A run never touches the other files.
 
 Where a name is taken by a file of the user's, the run's file gets a prefix: `trainer-best.keras`.
 """
@@ -24,22 +24,22 @@ _FORMAT = 3
 class Outputs:
     directory: str
     file: str
-    """The name of the record itself, which gives way to a user's run.json too."""
+    """The record's own file name, which also gets a prefix if the user has a run.json."""
     seed: int | None = None
     names: list[str] = attrs.Factory(list)
     digests: dict[str, list[str]] = attrs.Factory(dict)
-    """Of the settings and the config, which become the user's once edited. The last two, as a kill can leave either."""
+    """Old and new digest (a kill can leave either) of the settings and the config, to detect the user's edits."""
 
     @classmethod
     def read(cls, directory: str) -> "Outputs":
-        """Empty where no run has begun. A damaged record counts as a file of the user's."""
+        """Loads the record, which is empty if no run has begun. A damaged record is treated as the user's file."""
         free = []
         for name in _choices(FILE):
             try:
                 record = json.loads(files.read(os.path.join(directory, name)))
             except FileNotFoundError:
                 free.append(name)
-                if name == FILE:  # The user's may have gone since.
+                if name == FILE:  # A prefixed record may outlast the user's run.json.
                     continue
                 break
             except (ValueError, IsADirectoryError):
@@ -69,7 +69,7 @@ class Outputs:
         raise FileExistsError(f"{self._path(name)} is not this run's, so it cannot be replaced. Move it away.")
 
     def add(self, name: str, new_file: str) -> None:
-        """Call it before `new_file` takes the name."""
+        """Records that the run wrote `name`. Call it before `new_file` is moved there."""
         if name in self.names and not is_description(name):
             return
         if is_description(name):
@@ -86,7 +86,7 @@ class Outputs:
             folders = (self._path(f"earlier-{number}") for number in itertools.count(1))
             aside = next(folder for folder in folders if not files.exists(folder))
             for name in results + [name for name in present if is_description(name) and not self._was_edited(name)]:
-                if files.exists(self._path(name)):  # It may have gone with its folder.
+                if files.exists(self._path(name)):  # It may have been moved with its parent folder.
                     files.move(self._path(name), os.path.join(aside, name))
         self.names = [name for name in present if files.exists(self._path(name))]
         return aside
@@ -106,7 +106,7 @@ class Outputs:
 
 
 def name_within(directory: str, name: str) -> str | None:
-    """A path as it goes from the directory, or None if it leads elsewhere, also by `..` or through a link."""
+    """The path relative to `directory`, or None if it leads outside, including through `..` or a symlink."""
     path = os.path.join(directory, name) if files.is_local(name) else name
     if files.is_local(path):
         folder, last = os.path.split(path.rstrip(os.sep))

@@ -1,6 +1,6 @@
 """What a run's checkpoints have in common, stored once: frozen weights, and the older parts of growing lists.
 
-A file is named after its contents, so writing one again never spoils a checkpoint that uses it.
+Files are content-addressed, so rewriting one never corrupts a checkpoint that uses it.
 """
 
 import json
@@ -25,12 +25,12 @@ class _Piece(NamedTuple):
 class Shared:
     def __init__(self, root: str) -> None:
         self._folder = os.path.join(root, FOLDER)
-        # What the last checkpoint used. Any other file here has not been checked, and may be damaged.
+        # The files that the last checkpoint used. Any other file here is unchecked, and may be damaged.
         self._bundles: dict[str, Any] = {}
         self._pieces: dict[tuple[str, int], _Piece] = {}
 
     def write_frozen(self, tensors: dict[str, tf.Tensor]) -> dict[str, Any]:
-        """Stores those that are not here yet. Returns a record for each bundle that holds some of them."""
+        """Writes the tensors not stored yet. Returns a record for each bundle that holds some of `tensors`."""
         names = {key: _name_by_content(tensor) for key, tensor in tensors.items()}
         missing = {names[key]: tensor for key, tensor in tensors.items()}
         records = {}
@@ -58,7 +58,7 @@ class Shared:
         return tensors
 
     def write_lists(self, lists: dict[str, list[Any]]) -> dict[str, Any]:
-        """Returns for each list the files that hold its beginning, and the few numbers after those."""
+        """Stores each list as shared pieces. Returns each list's piece files, and its short tail to store inline."""
         present = set(files.entries(self._folder))
         known, records = {}, {}
         for key, numbers in lists.items():
@@ -83,7 +83,7 @@ class Shared:
         return lists
 
     def stored(self) -> list[str]:
-        """Our files, and what a killed write left of one."""
+        """The names of the shared files, including partial ones that a killed write left."""
         return [name for name in files.entries(self._folder) if name.startswith(("frozen-", "list-", files.PARTIAL))]
 
     def remove(self, file: str) -> None:
@@ -124,7 +124,7 @@ def _name_by_content(tensor: tf.Tensor) -> str:
 
 
 def _piece_lengths(total: int) -> Iterator[int]:
-    """Falling powers of two, as in the total's binary digits. So there are few pieces, and long ones seldom change."""
+    """Splits `total` into decreasing powers of two, so that there are few pieces and the long ones rarely change."""
     while total >= _SHORTEST_PIECE:
         length = 2 ** (total.bit_length() - 1)
         yield length

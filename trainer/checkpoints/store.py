@@ -1,4 +1,4 @@
-"""A run's checkpoints: each is whole or absent, written in the background, and checked when read."""
+"""A run's checkpoints: written atomically in the background, and verified when read."""
 
 import math
 import os
@@ -29,13 +29,13 @@ class Checkpoints:
         self._folders = Folders(self._root)
         self._shared = Shared(self._root)
         self._write_error: BaseException | None = None
-        self._write_done = threading.Event()  # Unlike Thread.join, waiting for this can be taken up again after Ctrl-C.
+        self._write_done = threading.Event()  # Unlike Thread.join, this wait can be retried after Ctrl-C.
         self._write_done.set()
         self._damaged: list[str] = []
-        self._unwritten: set[int] = set()  # The steps whose saves have begun and not ended well.
+        self._unwritten: set[int] = set()  # The steps whose saves have started but not succeeded.
         self._needs: dict[str, list[str]] = {}  # The shared files of each folder, so that its manifest is read once.
         self.newest: str | None = None
-        """The path of the last whole one that was read or written."""
+        """The path of the last complete checkpoint that was read or written."""
 
     def load(self, step: int | None = None, tensors: bool = True) -> dict[str, Any] | None:
         """The state at a step, or else the newest that can be read. None where none was ever saved.
@@ -50,7 +50,7 @@ class Checkpoints:
             try:
                 state = manifest.read(path, self._shared, tensors)
             except Damaged as fault:
-                if name in self._folders.names():  # Or else a live run has just pruned it.
+                if name in self._folders.names():  # Otherwise a live run has just pruned it.
                     faults[name] = f"{path} is damaged ({fault})"
                 continue
             if faults:
@@ -68,7 +68,7 @@ class Checkpoints:
         return None
 
     def room(self) -> float:
-        """The bytes that this run's checkpoints may take, with those that they take now. Raises if it cannot write."""
+        """Bytes available to this run's checkpoints: free space plus their current size. Raises if not writable."""
         with files.writing(self._root):
             probe = self._folders.path(files.PARTIAL)
             files.touch(probe)
@@ -79,7 +79,7 @@ class Checkpoints:
         return shutil.disk_usage(self._root).free + taken
 
     def save(self, step: int, state: dict[str, Any], kept: Iterable[int] = ()) -> None:
-        """Takes a snapshot and begins to write it. Pruning spares the steps in `kept`, and does not count them."""
+        """Snapshots the state and starts writing it. Steps in `kept` are never pruned, nor counted towards `keep`."""
         snapshot, spared = self._snapshot(step, state, kept)
         self._in_background(lambda: self._write(self._begin(step), snapshot, spared, []))
 
@@ -99,13 +99,13 @@ class Checkpoints:
             self._in_background(lambda: self._write(name, snapshot, spared, parts))
 
     def poll(self) -> None:
-        """Raises the failure of a write, once. It never waits."""
+        """Raises the error of a failed background write, once. Never blocks."""
         if (error := self._write_error) is not None:
             self._write_error = None
             raise error
 
     def wait(self) -> None:
-        """Returns once the last save is whole, or raises its failure."""
+        """Blocks until the last save is complete, or raises its error."""
         self._write_done.wait()
         self.poll()
 
@@ -115,7 +115,7 @@ class Checkpoints:
 
         def run() -> None:
             try:
-                pending.pop()()  # Taken out, so that its snapshot is freed before `wait` returns.
+                pending.pop()()  # Popped, so that the snapshot is freed before `wait` returns.
             except BaseException as error:
                 self._write_error = error
             finally:
@@ -139,7 +139,7 @@ class Checkpoints:
         self.wait()  # First, so that there is never more than one snapshot in memory.
         spared = set(kept)
         lost = (spared & self._unwritten) - {step}
-        if lost:  # Only a run that goes on from an older checkpoint will come to that step again.
+        if lost:  # Only a resume from an older checkpoint can save that step again.
             raise OSError(
                 f"Cannot save step {step}: it must keep step {min(lost)}, whose checkpoint failed to write. "
                 "Check the disk and rerun."
@@ -180,7 +180,7 @@ class Checkpoints:
                 self._folders.remove(name)
 
     def _prune_shared(self) -> None:
-        """Keeps what any folder here needs, also a damaged checkpoint and one that the user has copied or renamed."""
+        """Removes shared files that no folder needs. Damaged, copied and renamed checkpoints count too."""
         stored = self._shared.stored()
         if not stored:
             return
