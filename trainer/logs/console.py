@@ -12,8 +12,8 @@ from typing import Any
 
 from tqdm import tqdm
 
-_QUIET_SECONDS = 30  # The longest that a log file goes without a line.
-_SHORT_SECONDS = 2  # A pass that takes less shows nothing.
+_QUIET_SECONDS = 30  # The longest gap between progress lines in a log file.
+_SHORT_SECONDS = 2  # A shorter pass shows no progress.
 _BAR = "{desc} {percentage:3.0f}%|{bar}| {n_fmt}/{total_fmt} [{elapsed}<{remaining}]{postfix}"
 _COUNTER = "{desc} {unit} {n_fmt} [{elapsed}]{postfix}"
 
@@ -65,7 +65,7 @@ class Console:
 
     @contextlib.contextmanager
     def passing(self, title: str, total_batches: int | None) -> Iterator[Callable[[int], None]]:
-        """For a pass over data that may be long. Call what it yields with the number of batches just done."""
+        """Shows the progress of a pass over data. Yields a function to call with the number of batches just done."""
         began = self._clock()
         done, is_shown, bar = 0, False, None
 
@@ -112,13 +112,13 @@ def _ignoring_broken_output(stream: Any) -> Iterator[None]:
         yield
     except ValueError:
         pass  # It is closed.
-    except OSError:  # Python flushes what is left as it exits, and the process would fail if that did.
+    except OSError:  # A broken pipe: redirect it to devnull, or Python's flush at exit would fail the process.
         with contextlib.suppress(OSError, ValueError, AttributeError), open(os.devnull, "w") as nowhere:
             os.dup2(nowhere.fileno(), stream.fileno())
 
 
 def _open_bar(title: str, unit: str, done: int, total: int | None) -> Any:
-    """None where the output is a file or a pipe."""
+    """A progress bar, or None if the output is a file or a pipe."""
     with _ignoring_broken_output(sys.stdout):
         if _is_interactive():
             return tqdm(

@@ -1,4 +1,4 @@
-"""One folder's event file, which takes the place of those that the run wrote before."""
+"""One folder's event file, which replaces those that the run wrote there before."""
 
 import fnmatch
 import os
@@ -20,9 +20,9 @@ _NEVER = 2**31 - 1
 
 
 class EventFile:
-    """Nothing reaches the disk but by `flush`, so no other write can fail.
+    """Events are buffered until `flush`, so `write` cannot hit a disk error.
 
-    An object in a bucket can only be sent whole. So there the file is local, and each flush sends the new bytes as one
+    Objects in a bucket cannot be appended to. So there the file is local, and each flush uploads the new bytes as one
     more file, which TensorBoard reads in turn.
     """
 
@@ -42,7 +42,7 @@ class EventFile:
     def take_over(self, step: int) -> dict[str, int]:
         """Copies the older files' events up to the step, removes those files, and returns each tag's last step."""
         last_steps: dict[str, int] = {}
-        # A kill just here leaves two files with the same events, so each is taken once.
+        # A kill during this method can leave two files with the same events, so deduplicate.
         records = dict.fromkeys(record for path in self._older if step > 0 for record in _records(path))
         for record in records:
             event = _parse(record)
@@ -87,9 +87,9 @@ class EventFile:
 
 
 def _records(path: str) -> Iterator[bytes]:
-    """Each is its length (8 bytes), a checksum (4), the event and a checksum (4). A kill can cut the last one short.
+    """Yields TFRecord payloads, framed as length (8 bytes), CRC (4), event, CRC (4). A kill can truncate the last.
 
-    TensorFlow's readers either raise there or pass over every error, also a bucket's.
+    TensorFlow's readers either raise on that, or ignore every error, including a bucket's.
     """
     content = files.read(path)
     place = 0
@@ -110,7 +110,7 @@ def _parse(record: bytes) -> Any:
 
 
 def _is_worth_keeping(event: Any) -> bool:
-    """Each start writes its own hyperparameters, and TensorBoard would show only the first."""
+    """Drops headers, and hyperparameters: each start writes its own, and TensorBoard would show only the first."""
     if any(value.metadata.plugin_data.plugin_name == "hparams" for value in event.summary.value):
         return False
     return event.WhichOneof("what") not in (None, "file_version", "session_log")

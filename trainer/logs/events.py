@@ -15,12 +15,12 @@ from trainer.logs.event_file import EventFile
 from trainer.messages import warn
 
 _GRAPH_BYTES = 16 << 20
-_LOCAL_SECONDS, _BUCKET_SECONDS = 2, 120  # Between flushes that nobody asked for.
+_LOCAL_SECONDS, _BUCKET_SECONDS = 2, 120  # Between periodic flushes.
 _TOP = ""  # The run's directory itself. HParams looks for a run's results only in and under the folder of its settings.
 
 
 class Events:
-    """Until it is opened, it writes nothing."""
+    """Writes a run's TensorBoard events. Before `open`, every write is a no-op."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
@@ -28,7 +28,7 @@ class Events:
         self._directory: str | None = None
         self._first_step = 0
         self._files: dict[str, EventFile | None] = {}  # None for one that could not be opened.
-        self._written_up_to: dict[tuple[str, str], int] = {}  # A resumed run may come to its first points again.
+        self._written_up_to: dict[tuple[str, str], int] = {}  # A resumed run may log its first points again.
         self._results: set[tuple[str, str]] = set()
         self._has_warned = self._has_layout = False
         self._patches = contextlib.ExitStack()
@@ -52,7 +52,7 @@ class Events:
             if not self._has_layout:
                 self._has_layout = True
                 self._write("train", summary=summaries.layers_layout())
-        # Named as in the history, in a group of their own. The capital makes it sort before the other curves.
+        # Copy the results to a group of their own, named as in the history. The capital R makes it sort first.
         prefix = "Results/" if split == "train" else f"Results/{split}_"
         results = {prefix + tag: value for tag, value in values.items() if (split, tag) in self._results}
         self._write_scalars(_TOP, step, results)
@@ -67,10 +67,10 @@ class Events:
     def describe(
         self, name: str, step: int, settings: dict[str, Any], results: list[tuple[str, str]], graph: tf.Graph | None
     ) -> None:
-        """The settings, as text and in the HParams table beside the `results`; and for a new run the graph.
+        """Writes the settings as text and to the HParams table, beside `results`; for a new run, also the graph.
 
-        HParams is given no list of columns, as it would hold every run to the list of one. It then shows the settings
-        that differ, and the first five curves. The results are copied to the top folder in order to be those.
+        HParams gets no column list, as one run's list would apply to all runs. It then shows the settings that differ,
+        and the first five curves. The results are copied to the top folder so that they are among those five.
         """
         if self._directory is None:
             return
@@ -84,7 +84,7 @@ class Events:
         self.flush()
 
     def flush(self, urgent: bool = True) -> None:
-        """In a bucket each flush makes a file, so there one that is not urgent is made only now and then."""
+        """Flushes every file. In a bucket each flush creates an object, so non-urgent flushes are rate-limited."""
         in_bucket = not files.is_local(self._directory or "")
         if in_bucket and not urgent and self._clock() - self._flushed_at < _BUCKET_SECONDS:
             return
@@ -113,12 +113,12 @@ class Events:
             file = EventFile(folder)
             self._written_up_to |= {(split, tag): step for tag, step in file.take_over(self._first_step).items()}
         if file is not None:
-            # A callback's `with writer.as_default()` flushes too.
+            # Guard the writer's own flush too: a callback's `with writer.as_default()` calls it.
             self._patches.enter_context(patching.replaced(file.writer, "flush", self._guard()(file.writer.flush)))
         return file
 
     def _is_new(self, split: str, tag: str, step: int) -> bool:
-        """Opening the file comes first, as that tells which points it has already."""
+        """Whether the point is not yet written. It opens the file first, which loads the steps already written."""
         return self._file(split) is not None and step > self._written_up_to.get((split, tag), -1)
 
     def _write_scalars(self, split: str, step: int, values: dict[str, float]) -> None:

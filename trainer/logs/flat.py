@@ -1,4 +1,4 @@
-"""Nested settings as a table has them."""
+"""Flattens and escapes settings for display in a table."""
 
 from typing import Any
 

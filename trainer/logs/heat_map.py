@@ -2,8 +2,8 @@
 
 import numpy as np
 
-_SIDE = 768  # The most pixels of the cells, across and down.
-_CARD = 175  # Cells that are higher in all make TensorBoard shrink the picture, which blurs the digits.
+_SIDE = 768  # The largest width or height of the grid of cells, in pixels.
+_CARD = 175  # Pixels. TensorBoard shrinks a taller grid, which blurs the digits.
 _DOT = 2  # Pixels for each dot of a glyph.
 _WIDTH, _HEIGHT = 4 * _DOT, 5 * _DOT  # Of a glyph, with the space after it.
 _WHITE, _BLACK, _BLUE, _RED, _GREY = np.array([[255] * 3, [0] * 3, [10, 60, 140], [170, 20, 30], [160] * 3])
@@ -50,7 +50,7 @@ def draw(array: np.ndarray) -> np.ndarray:
 
 
 def _shrunk(matrix: np.ndarray) -> np.ndarray:
-    """With more cells than pixels, a pixel shows the greatest of its cells."""
+    """Max-pools a matrix that has more cells than there are pixels."""
     for axis, count in enumerate(matrix.shape):
         matrix = np.maximum.reduceat(matrix, range(0, count, -(-count // _SIDE)), axis)
     return matrix

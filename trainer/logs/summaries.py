@@ -23,7 +23,7 @@ _LAYERS_SHOWN = 3  # At each end of the ranking.
 
 
 def scalars(values: dict[str, float]) -> Any:
-    """All in one message: each `tf.summary.scalar` costs as much as a small step."""
+    """One Summary for all the values, as each `tf.summary.scalar` call costs as much as a small step."""
     summary = Summary()
     for tag, value in values.items():
         summary.value.append(_SCALAR)
@@ -43,7 +43,7 @@ def matrix(tag: str, array: np.ndarray) -> Any:
 def hyperparameters(settings: dict[str, Any]) -> Any:
     from tensorboard.plugins.hparams import summary_v2 as hparams
 
-    summary = hparams.hparams_pb(_flat(settings), trial_id="")  # Its path then names the run, and no two are merged.
+    summary = hparams.hparams_pb(_flat(settings), trial_id="")  # With no id, runs go by path and are not merged.
     return Summary.FromString(summary.SerializeToString())
 
 
@@ -78,7 +78,7 @@ def layer_ranking(point: dict[str, float]) -> Any:
 
 
 def _flat(settings: dict[str, Any]) -> dict[str, Any]:
-    """With values that HParams can send to a browser."""
+    """The settings flattened, with only values that HParams can send to a browser."""
 
     def plain(value: Any) -> Any:
         if isinstance(value, str):
@@ -91,7 +91,7 @@ def _flat(settings: dict[str, Any]) -> dict[str, Any]:
 
 
 def _cell(value: Any, as_code: bool = False) -> str:
-    """On one line, and with nothing that Markdown or HTML would act on."""
+    """Escapes a value for a table cell: one line, with no active Markdown or HTML."""
     text = printable(str(value))
     if as_code and re.fullmatch(r"[^<>&|`\\]+", text):
         return f"`{text}`"
