@@ -18,7 +18,7 @@ from trainer.messages import suggest
 from trainer.model import hyperparameters
 
 Flags = list[tuple[str, str]]
-"""Each name, without its dashes, and its value."""
+"""(name without its dashes, value) pairs."""
 _UNKNOWN_NAME = re.compile(r"(?:[Oo]ption '|unrecognized arguments: --)([\w.-]+)")
 _NOISE = re.compile(r"\s*(Does not validate|Subtypes:|Errors:|Given value type:|- Expected a <class 'NoneType'>)")
 
@@ -27,7 +27,7 @@ jsonargparse.set_loader("tf-trainer", configs.parse_flag, (ValueError,))
 
 
 class _Result:
-    """Stands for what a function returns, which need not be annotated."""
+    """A placeholder return type, so that a function needs no return annotation."""
 
 
 class _Help(jsonargparse.DefaultHelpFormatter):
@@ -41,7 +41,7 @@ class _Help(jsonargparse.DefaultHelpFormatter):
 
 
 class Parser(jsonargparse.ArgumentParser):
-    """Has short help, and raises ValueError for a mistake."""
+    """A parser with short help, which raises ValueError instead of exiting on an error."""
 
     def __init__(self, *positional: Any, **options: Any) -> None:
         ours = {"formatter_class": _Help, "allow_abbrev": False, "print_config": None, "parser_mode": "tf-trainer"}
@@ -49,10 +49,11 @@ class Parser(jsonargparse.ArgumentParser):
         super().__init__(*positional, **options)
 
     def add_signature(self, function: Callable, key: str) -> list[str]:
-        """Adds a flag under `key` for each parameter, and gives their names."""
+        """Adds a flag under `key` for each parameter, and returns the flags' names."""
         kind = function if isinstance(function, type) else jsonargparse.class_from_function(function, _Result)
         parameters = inspect.signature(function).parameters.values()
-        arrays = {each.name for each in parameters if hasattr(each.default, "__array__")}  # They cannot be compared.
+        # Array defaults cannot be compared.
+        arrays = {each.name for each in parameters if hasattr(each.default, "__array__")}
         self.add_class_arguments(kind, key, fail_untyped=False, skip=arrays)
         return [name for name in self.get_defaults().keys() if name.startswith(f"{key}.")]  # noqa: SIM118
 
@@ -62,7 +63,7 @@ class Parser(jsonargparse.ArgumentParser):
 
 class Call:
     def __init__(self, function: Callable, key: str, arguments: configs.Config, flags: Flags) -> None:
-        """The flags win over the arguments from a config. Their names begin with `key`."""
+        """`flags`, whose names begin with `key`, override the config's `arguments`."""
         self._key, self._parser = key, Parser()
         self._names = self._parser.add_signature(function, key)
         self._parser.add_argument("--config", action="config")
@@ -88,7 +89,7 @@ class Call:
         return self._parser.instantiate(self._values)[self._key]
 
     def as_config(self, with_defaults: bool) -> configs.Config:
-        """A default that is an object or a secret is always left to the code."""
+        """The arguments as a config. Defaults that are objects or secrets are always left out."""
         values = self._values.clone()
         for name, value in self._values.items():
             if not self._has(name) and not (with_defaults and _can_be_written(name, value)):
@@ -97,7 +98,7 @@ class Call:
         return json.loads(text).get(self._key, {})
 
     def _has(self, name: str) -> bool:
-        """Whether it was given, whole or in part. To name a class is not to give its arguments."""
+        """Whether the argument was given, whole or in part. Naming a class does not count as giving its arguments."""
         its_class = name.rpartition(".init_args")[0].replace(".init_args", "")
         name = name.replace(".init_args", "")
         within = (each for each in self._given if len(each) > len(its_class))
@@ -138,7 +139,7 @@ def _can_be_written(name: str, default: Any) -> bool:
 
 
 def _take_masked(config: configs.Config, prefix: str) -> Iterator[str]:
-    """Removes each value that has a mask in place of a secret, and gives its name as a flag has it."""
+    """Removes each masked secret from the config, and yields its flag name."""
     for key, value in list(config.items()):
         if holds_mask(value, str(key)) and not isinstance(value, dict):
             del config[key]

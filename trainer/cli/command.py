@@ -30,7 +30,7 @@ examples:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Gives the exit code. Example: `main(["fit", "digits.py:Digits", "--max_epochs", "5"])`"""
+    """Returns the exit code. Example: `main(["fit", "digits.py:Digits", "--max_epochs", "5"])`"""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
     if not arguments or arguments[0] in ("-h", "--help"):
         _overview().print_help()

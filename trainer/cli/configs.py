@@ -1,4 +1,4 @@
-"""YAML, as config files and the values of flags have it."""
+"""Reads and writes the YAML of config files and flag values."""
 
 import collections
 import os
@@ -14,13 +14,13 @@ _MOST = {"characters": 1_000_000, "keys": 5_000, "values": 50_000, "levels": 32}
 
 
 class _Loader(getattr(yaml, "CSafeLoader", yaml.SafeLoader)):  # type: ignore[misc]
-    """Reads words as YAML 1.2 does. To PyYAML, 010 is 8, 1:30 is 90, off is false, and 1e-3 is text."""
+    """Resolves scalars as YAML 1.2 does. To PyYAML, 010 is 8, 1:30 is 90, off is false, and 1e-3 is text."""
 
     yaml_implicit_resolvers: dict = {}  # noqa: RUF012
 
 
 class _Dumper(yaml.SafeDumper):
-    """Quotes the text that either version of YAML would take for something else."""
+    """Quotes strings that YAML 1.1 or 1.2 would read as another type."""
 
 
 for _tag, _pattern in {
@@ -35,7 +35,7 @@ _Loader.add_constructor("tag:yaml.org,2002:int", lambda _, node: int(node.value,
 
 
 def parse(text: str | bytes, origin: str) -> Any:
-    """An error gives the place and never the text, which may hold a secret."""
+    """Parses YAML. Errors give the line and column but never the text, which may hold a secret."""
     try:
         excess = _excess(text)
         if not excess:
@@ -56,18 +56,18 @@ def parse(text: str | bytes, origin: str) -> Any:
 
 
 def parse_flag(text: str) -> Any:
-    """On one line, `#ff0000` is no comment and `Q: why` no dict. A list or a dict is in brackets."""
+    """Parses a flag's value. On one line, `#ff0000` and `Q: why` stay strings; a list or dict needs brackets."""
     value = parse(text, "The value")
     is_bare = "\n" not in text and not text.lstrip().startswith(("[", "{"))
     return text if is_bare and ("#" in text or isinstance(value, dict | list)) else value
 
 
 def _excess(text: str | bytes) -> str:
-    """What is wrong with the size, counting an alias as all that it stands for; or a key that is given twice."""
+    """Why the YAML is refused, or "": a size limit exceeded, with aliases expanded, or a duplicate key."""
     if len(text) > _MOST["characters"]:
         return _too_many("characters")
     depth = 0
-    for event in yaml.parse(text, _Loader):  # First, as composing recurses.
+    for event in yaml.parse(text, _Loader):  # Check the depth first, as `compose` is recursive.
         depth += isinstance(event, yaml.CollectionStartEvent) - isinstance(event, yaml.CollectionEndEvent)
         if depth > _MOST["levels"]:
             return _too_many("levels")

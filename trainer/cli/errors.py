@@ -17,7 +17,7 @@ _secrets: set[str] = set()
 
 
 def note_secrets(arguments: Any) -> None:
-    """A message may quote an argument's value without the name that shows it to be a secret."""
+    """Remembers secret values for masking, as a message may quote one without the name that marks it secret."""
     _secrets.update(secret for secret in secrets_in(arguments) if len(secret) >= _SHORTEST_SECRET)
 
 
@@ -26,7 +26,7 @@ def without_secrets(text: str) -> str:
 
 
 def mask_tracebacks() -> None:
-    """For the rest of the process, as Python prints a traceback only after `main` has ended."""
+    """Masks secrets in tracebacks for the rest of the process, as Python prints one only after `main` has ended."""
     _secrets.clear()
     sys.excepthook = lambda *error: sys.stderr.write(without_secrets("".join(traceback.format_exception(*error))))
 
@@ -36,7 +36,7 @@ def plain_warnings() -> Iterator[None]:
     usual = warnings.formatwarning
 
     def format_warning(message: Any, category: type[Warning], *place: Any) -> str:
-        is_ours = issubclass(category, TrainerWarning)  # No line of the user's led here.
+        is_ours = issubclass(category, TrainerWarning)  # These have no user's line to show.
         return without_secrets(f"Warning: {message}\n" if is_ours else usual(message, category, *place))
 
     warnings.formatwarning = format_warning  # type: ignore[assignment]
@@ -47,7 +47,7 @@ def plain_warnings() -> Iterator[None]:
 
 
 def is_a_mistake(error: Exception) -> bool:
-    """Whether its message is enough. One that came through the user's code needs a traceback to show their line."""
+    """Whether the message alone is enough. An error that passed through the user's code needs its traceback."""
     return isinstance(error, _MISTAKES) and not _passed_through_users_code(error)
 
 

@@ -47,7 +47,7 @@ def join() -> None:
 
 
 def launch(count: int, arguments: Sequence[str]) -> int:
-    """Runs `python -m trainer *arguments` once for each worker. Gives 0, or the exit code of the first that failed."""
+    """Runs `python -m trainer *arguments` once per worker. Returns 0, or the exit code of the first that failed."""
     if sys.platform == "win32":
         raise SystemExit(
             "--workers needs POSIX signals and pipes, which Windows lacks. Use WSL, or start each worker with a "
@@ -84,11 +84,11 @@ def _start(index: int, addresses: list[str], arguments: Sequence[str], pipe: int
 
 @contextlib.contextmanager
 def _caught_signals() -> Iterator[list[int]]:
-    """Gives a list, to which each signal that would have ended the launcher is added."""
+    """Catches the signals that would end the launcher, and yields the list to which they are appended."""
     caught: list[int] = []
     previous = {}
     for kind in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        if signal.getsignal(kind) != signal.SIG_IGN:  # As under nohup.
+        if signal.getsignal(kind) != signal.SIG_IGN:  # Ignored signals stay so, as under nohup.
             previous[kind] = signal.signal(kind, lambda number, frame: caught.append(number))
     try:
         yield caught
@@ -105,7 +105,7 @@ def _supervise(workers: list[subprocess.Popen], caught: list[int]) -> int:
         codes = [worker.poll() for worker in workers]
         if not failure and any(codes):
             deadline = time.monotonic() + _GRACE
-        if failure in (0, exits.LOST_WORKER) and time.monotonic() < deadline:  # The cause, rather than its effect.
+        if failure in (0, exits.LOST_WORKER) and time.monotonic() < deadline:  # Prefer the root cause's code.
             failure = next((code for code in codes if code and code != failure), failure)
         if None not in codes:
             return failure if failure >= 0 else exits.code_for(-failure)

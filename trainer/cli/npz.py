@@ -14,10 +14,10 @@ from trainer.backend import files
 
 
 def write(path: str, batches: Iterable[Any]) -> dict[str, tuple[int, ...]]:
-    """Gives the shape of each array by its name. The file appears whole or not at all."""
+    """Writes the file atomically, and returns each array's shape by name."""
     with files.replacing(path) as scratch, contextlib.ExitStack() as stack:
         columns: dict[str, _Column] = {}
-        folder = os.path.dirname(scratch)  # Beside the file, as the temporary folder may be in memory.
+        folder = os.path.dirname(scratch)  # Spool next to the output, as the temporary folder may be in RAM.
         for batch in batches:
             for place, array in keras.tree.flatten_with_path(batch):
                 name = _name(place)
@@ -39,7 +39,7 @@ def _name(place: tuple) -> str:
 
 
 class _Column:
-    """An array's header has its length, and the width of its text, so its batches wait in a file until the last."""
+    """Spools one array's batches to a file, as its .npy header needs the final length and string width."""
 
     def __init__(self, name: str, spool: IO[bytes]) -> None:
         self._name, self._spool = name, spool

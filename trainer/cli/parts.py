@@ -43,7 +43,7 @@ class _Named:
 
 
 def make(part: str, value: Any, flags: Flags, users_names: dict[str, Any]) -> tuple[Any, Any]:
-    """The part, from a config's value and the flags, and the config's value that gives the same.
+    """Builds a part from a config's value and the flags. Returns it, and a config value that reproduces it.
 
     `--part X` replaces it, `--part+ X` adds to its list, and `--part.name X` sets an argument of its last class.
     """
@@ -65,7 +65,7 @@ def make(part: str, value: Any, flags: Flags, users_names: dict[str, Any]) -> tu
 
 
 def find(part: str, name: str, users_names: dict[str, Any]) -> Any:
-    """A class or a function in the Module's file goes by its name alone, as the stock ones do."""
+    """Resolves a dotted path, or the bare name of a stock class or of something in the Module's file."""
     if "." in name:
         try:
             return pkgutil.resolve_name(name)
@@ -93,7 +93,7 @@ def _read(part: str, value: Any) -> Any:
         if value.keys() - {"class_path", "init_args"} or not isinstance(arguments, dict):
             raise ValueError(f"{part}: the arguments of {value['class_path']} go under `init_args`, by name.")
         return _Named(str(value["class_path"]), arguments)
-    for key in map(str, value):  # `{name: Adam}` would pass for the optimizer of a model called "name".
+    for key in map(str, value):  # `{name: Adam}` would be read as the optimizer of a model called "name".
         if part == "callbacks" or key.lower() in _stock(part) or key in ("name", "class", "type", "init_args"):
             raise ValueError(f"{part} has the key {key!r}. Describe a class as {{class_path: Name, init_args: {{}}}}.")
     return {str(key): _read(part, member) for key, member in value.items()}
@@ -133,7 +133,7 @@ def _as_list(tree: Any) -> list[Any]:
 
 
 def _stock(part: str) -> dict[str, type]:
-    """By their names in lower case."""
+    """The stock classes for a part, by lower-case name."""
     return {
         name.lower(): each
         for package, base in _STOCK[part].items()

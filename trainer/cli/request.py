@@ -26,10 +26,10 @@ _TEXT_OR_LIST = ("start_from", "validate_on")
 
 class Request:
     def __init__(self, arguments: list[str], options: dict[str, str], settings: list[str]) -> None:
-        """Reads the line, and imports nothing. `options` are the verb's own flags, each with its help."""
+        """Parses the command line without importing user code. `options` maps the verb's own flags to their help."""
         self._options, self._settings = options, settings
         self.words: list[str] = []
-        """Those that are no flag's value: the Module, or a run's directory."""
+        """The positional arguments: the Module, or a run's directory."""
         self.flags: Flags = []
         self.config: configs.Config = {"module": {}}
         rest = iter(arguments)
@@ -45,12 +45,12 @@ class Request:
                 self.flags.append((name, text))
 
     def read_configs(self, *first: str) -> None:
-        """Merges the files, and then the flags but for those of the Module and of the Trainer's parts."""
+        """Merges the config files, then the flags, except flags of the Module and of the Trainer's parts."""
         for path in [*first, *(os.path.expanduser(path) for name, path in self.flags if name == "config")]:
             more = configs.read(path)
             if more.get("source"):
                 more["source"] = sources.located(str(more["source"]), path)
-            if directory.was_written_by_its_run(path):  # So it resumes that run, wherever that is now.
+            if directory.was_written_by_its_run(path):  # A run's own config resumes that run, even if it has moved.
                 more["run_dir"] = os.path.dirname(path) or "."
             self.config |= more | {"module": self.config["module"] | more["module"]}
         for name, text in self.flags:
@@ -94,7 +94,7 @@ class Request:
         return module
 
     def make_trainer(self) -> tuple[Trainer, configs.Config]:
-        """With its config, which has the defaults too, so that it gives the same run after the code's have changed."""
+        """The Trainer and its config. The config includes defaults, so it repeats the run even if those change."""
         self._refuse_unknown([*self.config, *(_group(name) for name, _ in self.flags)])
         made = {}
         written = {"source": self.config.get("source"), "module": self._module_call.as_config(with_defaults=True)}

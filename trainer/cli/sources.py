@@ -16,7 +16,7 @@ from trainer.module import Module
 
 
 def located(source: str, config: str) -> str:
-    """A config's file is looked for from the working folder, then from the config's folder and those above it."""
+    """Finds a config's source file: in the working folder, else in the config's folder or one above it."""
     file, _, name = source.rpartition(":")
     if not file.endswith(".py") or os.path.exists(file):
         return source
@@ -45,7 +45,7 @@ def load(source: str) -> tuple[Callable[..., Module], dict[str, Any]]:
 
 @contextlib.contextmanager
 def importing_nothing_from(run_dir: str) -> Iterator[None]:
-    """A run may come from elsewhere, so to read it is not to run the code that lies in it."""
+    """Blocks imports from a run's directory. It may be untrusted, so reading the run must not execute its code."""
     folder = Path(run_dir).resolve()
 
     class Finder:
@@ -74,7 +74,7 @@ def _hint(name: str, classes: Sequence[str]) -> str:
 
 
 def _import_file(file: str) -> ModuleType:
-    """Under its own name and with its neighbours in reach, so that flags can name its other classes too."""
+    """Imports a file under its own name, with its folder on `sys.path`, so that flags can name its other classes."""
     path = Path(file).expanduser().resolve()
     if not path.is_file():
         raise FileNotFoundError(f"There is no file {file} in {os.getcwd()}. Give the Module as path/to/file.py:Class.")

@@ -34,7 +34,7 @@ def of_runs(folders: list[str], sort: str | None, width: int | None) -> str:
 
 
 def _runs_in(folders: Iterable[str]) -> Iterator[str]:
-    """Each once. Links are followed last, so that a run has its own name and not `latest`."""
+    """Finds each run once. Symlinks are followed last, so that a run is listed by its own name, not as `latest`."""
     waiting, seen = collections.deque(folders), set()
     while waiting:
         folder = waiting.popleft()
@@ -82,7 +82,7 @@ def _settings(history: History) -> Row:
 
 
 def _results(history: History) -> Row:
-    """The last row that was saved, with the loss and all that validation gave; and the row of the lowest loss."""
+    """The loss and validation results of the last saved row, and of the row with the lowest loss."""
     if not history.steps:
         return {}
     splits = history.settings.get("trainer", {}).get("validate_on", ["val"])
@@ -106,7 +106,7 @@ def _names(rows: Sequence[Row]) -> list[str]:
 def _differing(settings: Sequence[Row]) -> list[str]:
     found = []
     for name in _names(settings):
-        # That SGD has no beta_1 is no difference beyond the optimizer's name.
+        # A setting that another optimizer lacks, such as beta_1 for SGD, does not count as a difference.
         rows = [row for row in settings if name in row or (row and not name.startswith("optimizer."))]
         if any(row.get(name) != rows[0].get(name) for row in rows):
             found.append(name)
@@ -114,7 +114,7 @@ def _differing(settings: Sequence[Row]) -> list[str]:
 
 
 def _rank(value: Any) -> tuple[int, Any]:
-    """Numbers, then words, then what is missing."""
+    """A sort key: numbers, then strings, then missing values."""
     if value is None or (isinstance(value, float) and math.isnan(value)):
         return 2, 0
     return (0, value) if isinstance(value, int | float) else (1, str(value))

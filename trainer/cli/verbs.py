@@ -1,4 +1,4 @@
-"""The command's verbs. Each takes its arguments and its purpose, for the help, and gives the exit code."""
+"""The command's verbs. Each takes its arguments and a purpose for the help text, and returns the exit code."""
 
 import argparse
 import collections
@@ -56,7 +56,7 @@ def fit(arguments: list[str], purpose: str) -> int:
 
 @attrs.define(eq=False)
 class SaveConfig(Callback):
-    """Stands last among the callbacks, so that a run which one of them refuses gets no config."""
+    """Writes config.yaml. It is the last callback, so a run that another callback refuses gets no config."""
 
     _config: configs.Config = attrs.field(repr=False)
 
