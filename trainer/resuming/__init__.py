@@ -1,1 +1,1 @@
-"""The state of a run, and whether a checkpoint belongs to the run that finds it."""
+"""Which checkpoint a run starts from, and whether that checkpoint belongs to it."""

@@ -27,7 +27,7 @@ _CONTENTS = "contents of the "  # Begins the key of each split's digest.
 
 
 def identity(settings: Settings, built: Built, optimizers: Optimizers, stream: Stream, seed: int) -> dict[str, Any]:
-    """With any of these changed, the saved state would mean something else."""
+    """The settings that a resume refuses to change, as the saved state would then mean something else."""
     groups = optimizers.groups
     by_member = [_positions(built, member.variables) for member in optimizers.members]
     kinds = [f"{group.key} {type(member.optimizer).__name__}".strip() for group in groups for member in group.members]
@@ -51,7 +51,7 @@ def _positions(built: Built, weights: list[Any]) -> list[int]:
 def circumstances(
     settings: Settings, built: Built, optimizers: Optimizers, streams: dict[str, Stream], mode: str
 ) -> dict[str, Any]:
-    """These may change, but the run is then not the one that it would have been."""
+    """The settings that a resume may change, with a warning that the results will differ."""
     batch_size = streams["train"].batch_size
     found = {
         "number of examples in a step": batch_size and batch_size * settings.accumulate,
@@ -76,14 +76,15 @@ def circumstances(
 
 
 def _optimizer_settings(settings: Settings, built: Built, optimizers: Optimizers) -> Iterator[tuple[str, Any]]:
-    """A member of a MultiOptimizer goes by its first weight, as its place changes when another group is thawed."""
+    """Numeric optimizer settings. A MultiOptimizer's member is named by its first weight, as unfreezing moves it."""
     for index, group in enumerate(optimizers.groups):
         for member in group.members:
             config = optimizer_internals.config_without_rate(member.optimizer)
             suffix = f" ({index + 1})" if index else ""
             if member.optimizer is not group.optimizer:
                 suffix = f" (in the group of weight {_positions(built, member.variables)[0]})"
-                if settings.optimizer is not DEFAULT_OPTIMIZER:  # A compiled model's holds what callbacks assigned.
+                # A compiled model's rate is whatever callbacks assigned.
+                if settings.optimizer is not DEFAULT_OPTIMIZER:
                     config["learning_rate"] = optimizer_patterns.own_schedule(member.pattern)
             for key, value in config.items():
                 if isinstance(value, int | float | None):
@@ -95,7 +96,7 @@ def _contents(split: str, stream: Stream) -> dict[str, Any]:
 
 
 def warn_of_another_module(built: Built, checkpoint: Checkpoint) -> None:
-    """For the verbs that only read. Attributes that hold data are left out, as those may rightly be new."""
+    """Warns if the module's settings differ, for the read-only verbs. Data attributes may change, so are skipped."""
     saved = checkpoint.saved
     plain = masked(hyperparameters.values(built.module, built.past.hyperparameter_names))
     was_plain = saved.settings.get("module", plain)  # Formats 1 and 2 stored no settings, and compared only plain ones.
@@ -112,7 +113,7 @@ def warn_of_another_module(built: Built, checkpoint: Checkpoint) -> None:
 
 
 def _is_data(before: Any, now: Any) -> bool:
-    """Nested lists, or a list that has come or gone."""
+    """Whether an attribute looks like data: nested lists, or a list on one side and None on the other."""
     for value, other in ((before, now), (now, before)):
         members = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
         if any(isinstance(member, list) for member in members) or (isinstance(value, list) and other is None):
@@ -125,7 +126,7 @@ def _of_the_module(built: Built, attributes: dict[str, Any]) -> dict[str, Any]:
 
 
 def _layer_settings(built: Built) -> Iterator[tuple[str, Any]]:
-    """Those of Keras's own layers, whose attributes do not move as they run, and every regularizer's."""
+    """The settings of stock Keras layers, whose attributes stay constant as they run, and of all regularizers."""
     for index, layer in enumerate(built.layers):
         if type(layer).__module__.startswith("keras."):
             label = f"of layer {index} ({type(layer).__name__})"
@@ -144,7 +145,7 @@ def _regularizer(regularizer: Any) -> str | None:
 
 
 def check_workers(team: Team, facts: dict[str, Any]) -> None:
-    """Workers that differ in these would wait for each other at different steps."""
+    """Requires all workers to have the same settings, or they would wait for each other at different steps."""
     own_choice = ("progress", "devices", "strategy", "callbacks", "run_dir", "seed")
     shared = {name: value for name, value in facts.items() if name not in own_choice}
     team.require_same(shared, "Run the same script, with the same arguments and data, on each.")
@@ -162,7 +163,7 @@ def refuse_another_model(path: str, saved: format.Saved, identity: dict[str, Any
 
 
 def refuse_another_run(path: str, differences: list[str]) -> None:
-    """For differences that a branch may have."""
+    """Raises for differences that a resume refuses but a branch allows."""
     if differences:
         run_dir = os.path.dirname(os.path.dirname(path))
         raise ValueError(
@@ -185,7 +186,7 @@ def keeps_the_optimizer(before: dict[str, Any], now: dict[str, Any], misfits: li
 
 
 def differences(before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    """In the entries that both have."""
+    """Describes each difference, among the entries that both dicts have."""
     found = []
     for name, value in now.items():
         if before.get(name, value) == value:
@@ -212,7 +213,8 @@ def changes(
     scheduled: dict[str, Rates],
     variables: dict[str, Any],
 ) -> list[str]:
-    if now.get(_VALIDATED) and now[_VALIDATED] == saved.circumstances.get(_VALIDATED):  # More and smaller batches.
+    # Same examples, other batch size.
+    if now.get(_VALIDATED) and now[_VALIDATED] == saved.circumstances.get(_VALIDATED):
         now = {name: value for name, value in now.items() if name != "validation_steps"}
     found = differences(saved.circumstances, now)
     if not all(each.passes_through(sample) for each, sample in zip(rates.values(), saved.rates, strict=True)):

@@ -23,7 +23,7 @@ class Origin:
 
 
 def check_run_dir(path: str) -> None:
-    """Before anything is made there."""
+    """Refuses a `run_dir` that is a checkpoint or a checkpoints/ folder. Call it before writing there."""
     holds_checkpoints = any(name.startswith("step-0") for name in files.entries(path))
     if is_checkpoint_folder(path) or (holds_checkpoints and os.path.basename(os.path.normpath(path)) == "checkpoints"):
         raise ValueError(
@@ -62,10 +62,10 @@ def _parent(settings: Settings, path: str, team: Team) -> Checkpoint:
 
 
 def _branched(saved: format.Saved, settings: Settings) -> format.Saved:
-    """Without what belongs to the parent alone, such as the checkpoints that its callbacks keep."""
+    """The parent's state without what belongs to it alone, such as the checkpoints that its callbacks keep."""
     set_by = (saved.trainable or {}).get("set_by", ())
     if set_by and not any(has_hook(each, name) for name in set_by for each in settings.callbacks):
-        saved = attrs.evolve(saved, trainable=None)  # Without any of those hooks, the flags are those of `build`.
+        saved = attrs.evolve(saved, trainable=None)  # With none of those hooks, use the flags from `build`.
     loop = attrs.evolve(saved.loop, stopped=False, kept_checkpoints={}, points=[], bad_streak=0)
     return attrs.evolve(saved, loop=loop, final={}, scored={}, timing={})
 
@@ -93,6 +93,6 @@ def _seed(settings: Settings, module: Module, path: str, checkpoint: Checkpoint 
     if stored is not None:
         return stored
     past = built.past_of(module)
-    if past is not None and past.trained:  # So that `data` holds out the rows that it held out before.
+    if past is not None and past.trained:  # Reuse its seed, so that `data` holds out the same rows.
         return past.seed
     return seeds.draw()

@@ -46,7 +46,7 @@ def _for_host(state: dict, team: Team | None) -> format.Saved:
 
 
 def is_a_name(which: str | int | None) -> bool:
-    """Such as "best", as opposed to a step."""
+    """Whether `which` is a name such as "best", and not a step."""
     return isinstance(which, str) and not which.strip().isdecimal()
 
 
