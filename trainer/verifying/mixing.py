@@ -1,6 +1,6 @@
 """Whether the examples of a batch affect each other's losses, even where the loss draws random numbers.
 
-Take two sets of rows, a and b. If each row counts by itself, the totals of the batches ab and ba add up to those of aa
+Take two sets of rows, a and b. If rows are independent, the totals of the batches ab and ba add up to those of aa
 and bb. All four have one shape and start from the same seeds, so dropout and noise cancel out.
 """
 
@@ -16,7 +16,7 @@ from trainer.data.stream import rows
 from trainer.setup import Setup
 from trainer.traced.shares import cut
 
-_MOST_ROWS = 4  # In each set. The fewer there are, the more each matters to the others.
+_MOST_ROWS = 4  # Rows in each set. With fewer, any effect of one row on the others is larger.
 _ROUNDING = {"float64": 1e-5, "float32": 1e-5}
 _ROUNDING_IN_16_BITS = 1e-2
 
@@ -25,11 +25,11 @@ class Findings(NamedTuple):
     mixed: list[str]
     """The names of the values in which examples affect each other."""
     expected_causes: list[str]
-    """Why the result rightly depends on the number of replicas."""
+    """Legitimate reasons why the result depends on the number of replicas."""
 
 
 def examine(setup: Setup) -> Findings:
-    """It freezes the module's BatchNormalization, so give it a throwaway module."""
+    """Tests whether the loss mixes examples. It freezes BatchNormalization, so pass a throwaway module."""
     stream = setup.stream("train", training=True)
     batch = stream.peek()
     expected_causes = []
@@ -42,7 +42,7 @@ def examine(setup: Setup) -> Findings:
     first, second = _totals(setup, batch, batch)
     if not all(np.array_equal(first[name], second[name], equal_nan=True) for name in first):
         expected_causes.append("each replica draws its own random numbers, as for dropout")
-    if loss.compares_examples(setup.trace(stream, training=True), setup.losses):  # On purpose, by all-gather.
+    if loss.compares_examples(setup.trace(stream, training=True), setup.losses):  # Deliberate, by all-gather.
         return Findings([], expected_causes)
     return Findings(_mixed(setup, batch), expected_causes)
 

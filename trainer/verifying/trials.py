@@ -27,7 +27,7 @@ class Outcome:
     first_weights: list[np.ndarray] = attrs.Factory(list)
     weights: list[np.ndarray] = attrs.Factory(list)
     paths: list[str] = attrs.Factory(list)
-    """Those of the weights."""
+    """The weights' paths."""
     values: dict[tuple[int, str], float] = attrs.Factory(dict)
     """By step and name, in the order in which they were logged."""
     first_step: int = 0
@@ -37,7 +37,7 @@ class Outcome:
         return list(map(_bits, self.first_weights)) == list(map(_bits, other.first_weights))
 
     def difference(self, other: "Outcome", tolerance: float = 0) -> str | None:
-        """The first one, among the values that both have. `tolerance` is relative to the largest value of a name."""
+        """Describes the first difference in the values both logged. `tolerance` is relative to each name's maximum."""
         largest: dict[str, float] = collections.defaultdict(float)
         for (_, name), value in self.values.items():
             largest[name] = max(largest[name], abs(value))
@@ -47,7 +47,7 @@ class Outcome:
                 return f"{name} at step {step} is {ours:.8g} in one and {theirs:.8g} in the other"
         if self.steps != other.steps:
             return f"one ends after step {self.steps} and the other after step {other.steps}"
-        if tolerance:  # Weights are left out: Adam makes a whole step out of rounding in a gradient that should be 0.
+        if tolerance:  # Skip the weights: Adam turns rounding error in a zero gradient into a full-size update.
             return None
         for path, weight, other_weight in zip(self.paths, self.weights, other.weights, strict=False):
             if _bits(weight) != _bits(other_weight):
@@ -60,7 +60,7 @@ def _bits(weight: np.ndarray) -> bytes:
 
 
 class _Stopped(Exception):
-    """Ends a run as any error would."""
+    """Raised to interrupt a trial run, as any error would."""
 
 
 class _Stopper(Callback):
@@ -72,7 +72,7 @@ class _Stopper(Callback):
 
 
 class _Recorder(Callback):
-    """It stands before the user's callbacks."""
+    """Records a trial's `Outcome`. It runs before the user's callbacks."""
 
     def __init__(self, outcome: Outcome) -> None:
         self._outcome = outcome
@@ -83,7 +83,7 @@ class _Recorder(Callback):
 
     def on_log(self, run: Run, step: int, values: dict[str, float]) -> None:
         for name, value in values.items():
-            if name in run.names or name.startswith("gradient_norm"):  # The others may follow the clock.
+            if name in run.names or name.startswith("gradient_norm"):  # Other values may depend on timing.
                 self._outcome.values[step, name] = value
 
     def on_end(self, run: Run) -> None:
@@ -98,7 +98,7 @@ class Trials:
         self._make_module, self._folder = make_module, folder
 
     def run(self, name: str, stop_after: int | None = None, **changes: Any) -> Outcome:
-        """A second run of the same `name` resumes the first."""
+        """Runs one trial. A second run with the same `name` resumes the first."""
         settings = self.settings.changed(**changes)
         outcome = Outcome(self.new_module())
         ours: list[Callback] = [_Recorder(outcome)]
@@ -130,7 +130,7 @@ def hardware_of(settings: Settings) -> devices.Hardware:
 
 
 def _shortened(settings: Settings) -> Settings:
-    """`max_epochs` stays, as a schedule by epochs may have no rate for a later one."""
+    """The settings for a short trial. `max_epochs` stays, as a schedule by epochs may have no rate beyond it."""
     return settings.changed(
         seed=settings.seed or 0,
         max_steps=min(settings.max_steps or _STEPS, _STEPS),

@@ -44,7 +44,7 @@ def verify(settings: Settings, make_module: Callable[[], Module]) -> Report:
 
 
 def _copyable_callbacks(settings: Settings) -> tuple[list[Callback], list[str]]:
-    """Also returns a note on each of the others."""
+    """The callbacks that can be deep-copied, and a note on each of the others."""
     callbacks, notes = [], []
     for callback in settings.callbacks:
         try:
@@ -64,7 +64,7 @@ class _Comparisons:
     def __init__(self, trials: Trials) -> None:
         self._trials, self._settings = trials, trials.settings
         self._hardware = hardware_of(trials.settings)
-        self._usual = Outcome(Module())  # With no steps, until the first run has ended.
+        self._usual = Outcome(Module())  # A placeholder with no steps, until the first run has ended.
         self._done: list[str] = []
         self.problems: list[str] = []
         self.notes: list[str] = []
@@ -133,7 +133,7 @@ class _Comparisons:
         if not any(name.startswith(prefixes) for _, name in self._usual.values):
             return
         validated = self._usual
-        if self._settings.callbacks:  # They may rightly act on what validation finds.
+        if self._settings.callbacks:  # Callbacks may legitimately act on validation results.
             validated = self._trials.run("validated", callbacks=())
         unvalidated = self._trials.run("unvalidated", callbacks=(), validate_on=())
         self._done.append("with and without validation")
@@ -177,7 +177,7 @@ class _Comparisons:
             )
 
     def _difference(self, expected: Outcome, found: Outcome) -> str | None:
-        """Only a CPU adds up in the same order each time."""
+        """Compares exactly on a CPU, and within rounding elsewhere, where the order of sums varies."""
         past = built.past_of(expected.module)
         assert past is not None
         return expected.difference(found, 0 if self._hardware.kind == "cpu" else _rounding(past.precision))
@@ -192,7 +192,7 @@ class _Comparisons:
 
     @contextlib.contextmanager
     def _attempt(self, doing: str) -> Iterator[None]:
-        """An error or a warning becomes a problem."""
+        """Records any exception or TrainerWarning raised inside as a problem."""
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always", TrainerWarning)
             try:
