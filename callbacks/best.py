@@ -19,12 +19,12 @@ def _stem(name: str) -> str:
 
 
 def _copy_file(source: str, target: str) -> None:
-    tf.io.gfile.copy(os.fsencode(source), os.fsencode(target), overwrite=True)  # As text it takes only UTF-8 names.
+    tf.io.gfile.copy(os.fsencode(source), os.fsencode(target), overwrite=True)  # A str path must be UTF-8.
 
 
 @attrs.define(eq=False, slots=False)
 class _Best(Monitor):
-    """Its state belongs to its `name`, whatever it monitors."""
+    """A monitor whose saved state is matched by `name`, not by the metric that it monitors."""
 
     name: str = attrs.field(default="best", kw_only=True, converter=_stem)
 
@@ -59,7 +59,7 @@ class BestModel(_Best):
         super().on_start(run)
         for model in run.models.values():
             model.get_config()  # A model that Keras cannot save raises here, and not after the first epoch.
-        if not run.already_finished and not self._exists(run):  # Someone has deleted it.
+        if not run.already_finished and not self._exists(run):  # The file may have been deleted.
             self._state["best"] = None
 
     def on_validation(self, run: Run) -> None:
@@ -74,7 +74,7 @@ class BestModel(_Best):
         if earlier.get("best") is not None and self._exists(run):
             column = run.history.history[earlier["watches"][0]]
             steps.append(earlier.get("step") or run.history.steps[column.index(earlier["best"])])
-            if not self._exists(run, steps[-1]):  # After a kill it does, and best.keras may be a later one.
+            if not self._exists(run, steps[-1]):  # After a kill the copy exists, and best.keras may be newer.
                 self._copy(run, None, steps[-1])
         self._state["copies"] = steps = [step for step in sorted(set(steps)) if self._exists(run, step)]
         for value, step in self._ranked(run, steps)[:1]:
@@ -82,7 +82,7 @@ class BestModel(_Best):
             self._copy(run, step, None)
 
     def _files(self, run: Run, step: int | None = None) -> list[str]:
-        """One for each model: the best, or the copy from a step."""
+        """One file name per model: of the current best, or of the copy from `step`."""
         stem = self.name if step is None else f"{self.name}-step-{step}"
         return [f"{stem}-{key}.keras" if key else f"{stem}.keras" for key in run.models]
 
@@ -121,7 +121,7 @@ class BestCheckpoint(_Best):
         run.keep_checkpoints(self.name, [step for _, step in ranking[: self.keep]])
 
     def _start_counting(self, run: Run, earlier: dict[str, Any]) -> None:
-        """What was kept under this name stays under "<name>-earlier", and competes by the present monitor."""
+        """Moves the checkpoints kept so far to "<name>-earlier", and ranks them again by the current monitor."""
         spare = f"{self.name}-earlier"
         steps = [*run.kept_checkpoints.get(self.name, []), *run.kept_checkpoints.get(spare, [])]
         if steps and not run.already_finished:

@@ -33,7 +33,7 @@ class CSVLog(Callback):
             _write(run.path(self.path), "a", [self._last_row])
 
     def on_log(self, run: Run, step: int, values: dict[str, float]) -> None:
-        """A later callback may have added to the row with `run.log`."""
+        """Rewrites the file if a later callback has added to the row with `run.log`."""
         if not run.is_chief or not run.history.steps:
             return
         if _names(run) != self._names or repr(self._row(run, -1)) != repr(self._last_row):  # By repr, for NaN.
@@ -60,7 +60,7 @@ def _names(run: Run) -> list[str]:
 
 
 def _heading(name: str) -> str:
-    """On one line, distinct from the column of steps, and no formula to a spreadsheet."""
+    """Escapes a column name: one line, distinct from "step", and not a spreadsheet formula."""
     if name == "step":
         return "step (reported)"
     name = name if name.isprintable() else repr(name)[1:-1]

@@ -46,7 +46,7 @@ class ExportSavedModel(Callback):
             self._export(run)
 
     def on_close(self, run: Run, error: BaseException | None) -> None:
-        """A later callback's `on_end` may have changed the weights."""
+        """Exports again if a later callback's `on_end` has changed the weights."""
         exported, self._exported = self._exported, []
         pairs = zip(exported, run.weights, strict=False)
         if error is None and any(np.asarray(old).tobytes() != new.numpy().tobytes() for old, new in pairs):

@@ -32,6 +32,6 @@ class Milestones(Callback):
             raise ValueError("Milestones needs checkpoints. Leave checkpoint_every out, or give an interval.")
 
     def _keep(self, run: Run) -> None:
-        """The run holds the list, so it outlives a change of interval and a resume without this callback."""
+        """The run stores the list, so it survives a change of interval, or a resume without this callback."""
         if self.every or run.epoch % self._parsed.epochs == 0:
             run.keep_checkpoints(_NAME, sorted({run.step, *run.kept_checkpoints.get(_NAME, [])}, reverse=True))

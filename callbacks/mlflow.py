@@ -55,7 +55,7 @@ class MLflow(Callback):
         self._outbox = Outbox(target.send, unsent, target.probe, patience=min(5, self.timeout / 2))
 
     def _target(self, run: Run) -> MLflowRun:
-        """Read here, as MLflow's active run is this thread's own."""
+        """Runs on the training thread, as MLflow's active run is thread-local."""
         mlflow = importlib.import_module("mlflow")
         uri = self.tracking_uri or mlflow.get_tracking_uri()
         active = mlflow.active_run() if uri == mlflow.get_tracking_uri() else None
@@ -102,7 +102,7 @@ class MLflow(Callback):
         _warn(f"MLflow has not got all of this run: {cause}.{advice}")
 
     def get_state(self) -> dict[str, Any]:
-        """A resumed run repeats only the points after its checkpoint, so that must hold the earlier ones that wait."""
+        """Saves the unsent points, as a resumed run logs again only those after its checkpoint."""
         unsent = self._outbox.waiting() if self._outbox else self._unsent_before
         return {"unsent": json.dumps(unsent)} if unsent else {}
 
@@ -115,7 +115,7 @@ def _warn(message: str) -> None:
 
 
 def _key(run: Run) -> tuple[str, bool]:
-    """What the MLflow run is found by, and whether it is new. It is in a file, as a kill may precede any checkpoint."""
+    """The MLflow run's lookup key, and whether it is new. Kept in a file, as a kill may precede any checkpoint."""
     record = _record(run.path(_FILE))
     starts_differently = run.step == 0 and record.get("settings") != _comparable(run.settings)
     first_dir = record.get("dir", run.dir)
@@ -131,7 +131,7 @@ def _key(run: Run) -> tuple[str, bool]:
 
 
 def _comparable(settings: dict[str, Any]) -> dict[str, Any]:
-    """Without what does not bear on the points."""
+    """The settings, without those that do not affect the logged values."""
     return settings | {"trainer": settings["trainer"] | {"run_dir": None, "callbacks": None, "progress": None}}
 
 

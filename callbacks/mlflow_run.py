@@ -15,9 +15,9 @@ class MLflowRun:
     tracking_uri: str
     experiment: str
     experiment_id: str | None
-    """Takes the place of the name."""
+    """If set, it overrides `experiment`."""
     given_id: str | None
-    """The run that the user has opened for this one."""
+    """The id of an MLflow run that the user has already opened."""
     ends_given: bool
     key: str
     """The value of a tag, by which the run is found again."""
@@ -25,7 +25,7 @@ class MLflowRun:
     first_step: int
     run_dir: str
     settings: dict[str, Any]
-    """Under dotted names."""
+    """Flattened, with dotted names."""
     _client: Any = attrs.field(init=False, default=None)
     _id: str | None = attrs.field(init=False, default=None)
     _last_steps: dict[str, int] = attrs.field(init=False, factory=dict)
@@ -46,7 +46,7 @@ class MLflowRun:
             raise
 
     def probe(self) -> None:
-        """Raises at once where a server is down, of which the client tells only after minutes of retries."""
+        """Raises at once if the server is down. The client would report that only after minutes of retries."""
         if self.tracking_uri.startswith(("http://", "https://")):
             from mlflow.utils.credentials import get_default_host_creds
             from mlflow.utils.rest_utils import http_request
@@ -60,7 +60,7 @@ class MLflowRun:
         client = self._client = mlflow.MlflowClient(self.tracking_uri)
         given = client.get_run(self.given_id) if self.given_id else None
         earlier = None if self.is_new else self._find()
-        self.is_new = False  # A run may get made though the answer is lost.
+        self.is_new = False  # The server may create a run even if its reply is lost.
         tags = {_KEY_TAG: self.key, "tf_trainer.run_dir": self.run_dir}
         if given and given.data.tags.get(_KEY_TAG, self.key) == self.key:
             run = given
@@ -83,7 +83,7 @@ class MLflowRun:
             self._send_points([point for point in self._points(earlier) if point[0] <= self.first_step])
 
     def _find(self) -> Any:
-        """The newest other run with the key, in any experiment, as that may have been renamed."""
+        """The newest other run with the key. Searches all experiments, as ours may have been renamed."""
         page = self._client.search_experiments()
         ids = [experiment.experiment_id for experiment in page]
         while page.token:
@@ -105,7 +105,7 @@ class MLflowRun:
         return [[each.step, each.timestamp, {each.key: each.value}] for each in sorted(metrics, key=lambda m: m.step)]
 
     def _send_settings(self, known: Any) -> None:
-        """MLflow cannot change a parameter, so the value that a resumed run has instead is a tag."""
+        """Logs the settings. MLflow's params are immutable, so a value changed on resume becomes a `now.` tag."""
         from mlflow.entities import Param, RunTag
 
         params, tags = [], []
@@ -130,6 +130,6 @@ class MLflowRun:
 
 
 def _allowed(name: str) -> str:
-    """MLflow refuses a whole batch for one name that has an odd character, or that looks like a path to elsewhere."""
+    """Sanitises a name. MLflow rejects a whole batch over one odd character, or a name like a path traversal."""
     name = re.sub(r"[^\w./ -]", "_", name[:_LONGEST_NAME])
     return "/".join(re.sub(r"^\.+|^$", "_", part) for part in name.split("/"))

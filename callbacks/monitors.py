@@ -80,7 +80,7 @@ class Monitor(Callback):
         return 1 if is_lower else -1
 
     def _value(self, run: Run) -> float | None:
-        """The value in the row that has just ended. None if only some rows have it, and not this one."""
+        """The monitored value in the row that has just ended, or None if this row lacks it."""
         if self.monitor in run.metrics:
             return run.metrics[self.monitor]
         if self.monitor in run.names or self.monitor in run.history.history:
@@ -145,7 +145,7 @@ class EarlyStopping(Monitor):
         self.restore_weights(run)
 
     def restore_weights(self, run: Run) -> None:
-        """Only the first call does anything."""
+        """Restores the best weights, if asked for. Only the first call does anything."""
         if self.restore_best_weights and not self._restored and self._state.get("weights"):
             self._restored = True
             for weight, best in zip(run.weights, self._state["weights"], strict=True):
@@ -169,7 +169,7 @@ class ReduceOnPlateau(Monitor):
 
     def on_start(self, run: Run) -> None:
         super().on_start(run)
-        run.min_rate = max(run.min_rate, self.min_rate)  # For lower rates, and a schedule that goes on falling.
+        run.min_rate = max(run.min_rate, self.min_rate)  # Also floors lower-rate groups and a decaying schedule.
 
     def on_validation(self, run: Run) -> None:
         self._improved(run)

@@ -10,12 +10,12 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 60
 
 
 class Outbox:
-    """An item waits until `send` has returned from a list with it, so after a failure `send` gets it again."""
+    """A background queue with at-least-once delivery: items stay queued until a `send` of them succeeds."""
 
     def __init__(
         self, send: Callable[[list], object], items: Iterable, probe: Callable[[], object], patience: float
     ) -> None:
-        """`probe` raises if the service is down. It is asked once a `send` has taken `patience` seconds."""
+        """`probe` raises if the service is down. It is called once a `send` has taken `patience` seconds."""
         self._send, self._probe, self._patience = send, probe, patience
         self._items = list(items)
         self._changed = threading.Condition()
@@ -34,7 +34,7 @@ class Outbox:
             return list(self._items)
 
     def close(self, timeout: float) -> bool:
-        """Whether all was sent in time."""
+        """Waits up to `timeout` seconds for the queue to drain, and returns whether it did."""
         with self._changed:
             self._closing = True
             self._changed.notify()
@@ -65,7 +65,7 @@ class Outbox:
                     return
 
     def _send_watched(self, items: list) -> None:
-        """A client may retry for minutes by itself, and say nothing meanwhile."""
+        """Sends, and probes the service if that is slow: a client may retry silently for minutes."""
 
         def diagnose() -> None:
             try:

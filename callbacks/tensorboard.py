@@ -67,7 +67,7 @@ class Profiler(Callback):
         elif run.step >= self.first - 1 and run.is_chief and not self._running:
             tf.profiler.experimental.start(os.path.join(run.dir, "profile"))
             self._running = True
-        # Blocks are cut only at the two ends of the range.
+        # Ask for `on_step` only at the two ends of the range, so that other blocks are not cut short.
         ends_ahead = [end for end in (self.first - 1, self.last) if end > run.step]
         self.every = ends_ahead[0] if ends_ahead else 2**62
 
