@@ -29,12 +29,12 @@ class _Total:
 
 
 class _TableTotal(_Total):
-    """That of an embedding table's gradient. It holds only the rows that were read, so it grows."""
+    """The total of an embedding table's sparse gradient. It holds only the rows looked up, so it grows."""
 
     def __init__(self, table: Any) -> None:
         super().__init__([None, table.shape[1]], table.dtype)
         self._ids, self._shape = per_replica([None], tf.int32), table.shape
-        self._is_dense = False  # As where the table is tied to an output layer.
+        self._is_dense = False  # True if the gradient is dense, as when the table is tied to an output layer.
 
     def add(self, part: Any, opens: tf.Tensor) -> None:
         self._is_dense = not isinstance(part, tf.IndexedSlices)
@@ -59,7 +59,7 @@ class _TableTotal(_Total):
 
 class Accumulator:
     def __init__(self, groups: Sequence[Group], replicas: Replicas, width: int, terms: int, sliced: set[int]) -> None:
-        """`width` is that of the sums, for this many `terms`. The gradients of `sliced` tables may be slices."""
+        """`width` is the length of the sums vector. `sliced` has the ids of tables that may get `IndexedSlices`."""
         self._replicas = replicas
         self._sums, self._term_weights = _Total([width], sum_dtype()), _Total([terms], sum_dtype())
         self._gradients = {group.key: [self._total(each, sliced) for each in group.variables] for group in groups}
@@ -67,7 +67,7 @@ class Accumulator:
 
     @contextlib.contextmanager
     def holding_back_changes(self, share: Share, plan: Plan) -> Iterator[None]:
-        """Around `loss`. A replica keeps its changes to metrics and statistics aside until `add` closes the step."""
+        """Wraps `loss`. Defers this replica's updates to metrics and moving statistics to the step's all-reduce."""
         before = []
         for variable, change in self._changes:
             old = read(variable)
@@ -84,7 +84,7 @@ class Accumulator:
     def add(
         self, groups: Sequence[Group], sums: tf.Tensor, gradients: list[list[Any]], plan: Plan
     ) -> tuple[tf.Tensor, list[list[Any]]]:
-        """Returns the totals of the step over all replicas, if this batch closes it."""
+        """Accumulates a batch. Returns the running totals, which are all-reduced if the batch closes the step."""
         pairs = [(self._sums, sums)]
         for group, own in zip(groups, gradients, strict=True):
             pairs += zip(self._gradients[group.key], own, strict=True)
@@ -96,7 +96,7 @@ class Accumulator:
         self._add([(self._term_weights, weights)], plan, [])
 
     def term_weights(self) -> tf.Tensor:
-        """Over the whole step, once all its batches have been through `add_term_weights`."""
+        """Each term's weight over the whole step, once all its batches have been through `add_term_weights`."""
         return self._term_weights.get()
 
     def _add(self, pairs: list[tuple[_Total, Any]], plan: Plan, changes: list[tuple[Any, _Total]]) -> None:

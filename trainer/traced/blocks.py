@@ -16,7 +16,7 @@ from trainer.traced.replicas import Replicas, Share
 CAPACITY = 512  # The most batches in one call.
 
 Body = Callable[[Share, tf.Tensor, bool], tuple[list[tf.Tensor], Any]]
-"""As `Work`, with a third argument: whether to compile the user's code with XLA."""
+"""Like `Work`, with a third argument: whether to compile the user's code with XLA."""
 
 _XLA_FAILURES = (tf.errors.InvalidArgumentError, tf.errors.UnimplementedError, TypeError, ValueError)
 
@@ -32,10 +32,10 @@ class Blocks:
         whole: bool = False,
         at_once: int = 1,
     ) -> None:
-        """`outputs` are those of one batch. `whole` lets XLA take the loop too, and needs their shapes in full.
+        """`outputs` are one batch's specs. `whole` lets XLA compile the loop too, and needs static output shapes.
 
         `mode` is "eager", "graph", "xla", or "auto": XLA for the shapes that recur, and a graph for the odd ones.
-        Without `whole`, "auto" compiles one step at a time. `at_once` batches may run side by side.
+        Without `whole`, "auto" compiles one step at a time. Up to `at_once` batches may run in parallel.
         """
         self._hardware = hardware
         self._replicas = replicas
@@ -46,17 +46,17 @@ class Blocks:
         self.mode = "graph" if hardware.always_xla else mode
         self._compiles_recurring_shapes = False
         self._functions: dict[tuple[Form, bool], Callable] = {}
-        self._seen: set[Hashable] = set()  # What has been traced or compiled, and called.
+        self._seen: set[Hashable] = set()  # The `_programs` keys that have been called before.
         self.compiling_seconds = 0.0
-        """Spent in all on tracing, and on the calls that had to optimize a graph or compile for new shapes."""
+        """Total time spent tracing, and in first calls, which optimize the graph or compile for new shapes."""
 
     @property
     def has_met_many_shapes(self) -> bool:
-        """More than a full batch and the short ones that any run may have."""
+        """Whether more variants were compiled than a full batch and the usual few short ones explain."""
         return len(self._seen) > 4
 
     def run(self, page: Page, plan: np.ndarray | None = None) -> list[np.ndarray]:
-        """Each output of the page's batches, joined on the first axis. It stops after a batch that says so."""
+        """Runs the page's batches until `body` stops the loop. Returns each output, concatenated on axis 0."""
         arguments, function = self._arguments(page, plan), self.function(page, plan)
         programs, began = self._programs(page), time.monotonic()
         is_new = not programs <= self._seen
@@ -71,7 +71,7 @@ class Blocks:
         ]
 
     def prepare(self, page: Page, plan: np.ndarray) -> None:
-        """Traces, and compiles where that runs nothing, so that "auto" can fall back before the first step."""
+        """Traces, and compiles if that needs no training step, so that "auto" can fall back before the first step."""
         if self.mode == "auto" and not page.form.has_fixed_shapes:
             self.mode = "graph"
             self._compiles_recurring_shapes = True
@@ -109,7 +109,7 @@ class Blocks:
         return self._functions[key]
 
     def _programs(self, page: Page) -> set[Hashable]:
-        """Keys for what the page's call needs to have compiled."""
+        """A key for each compiled variant that running this page needs."""
         if self.mode == "eager":
             return set()
         by_step = self._is_by_step(page)
@@ -149,7 +149,7 @@ class Blocks:
         return tf.function(block, jit_compile=whole, autograph=False).get_concrete_function(*specs)
 
     def _compiled_step(self, page: Page, plan: np.ndarray | None) -> Work:
-        """A whole step that is traced once, and that XLA compiles for each shape of batch. It raises if XLA cannot."""
+        """Traces a whole step once, for XLA to compile per batch shape. Raises if XLA cannot compile it."""
 
         def step(batch: Any, line: tf.Tensor) -> tuple[list[tf.Tensor], Any]:
             return self.body(self._replicas.shares(batch)[0], line, False)
@@ -157,7 +157,7 @@ class Blocks:
         line = tf.TensorSpec.from_tensor(self._arguments(page, plan)[1][0])
         compiled = tf.function(step, jit_compile=True, autograph=False).get_concrete_function(page.form.spec, line)
 
-        # Given no values, XLA also refuses a shape that depends on them, for which it would compile at each batch.
+        # Compiling from specs makes XLA reject value-dependent shapes, which would recompile at every batch.
         batch = page.form.spec
         if page.form.layout == "boxed":
             batch = tf.nest.map_structure(tf.TensorSpec.from_tensor, page.form.batch(page.tensors, page.start))
@@ -171,7 +171,7 @@ class Blocks:
 
 
 def _call(function: Any, tensors: list[tf.Tensor], *others: tf.Tensor) -> Result:
-    """Without TensorFlow's check of the arguments, which takes as long as a small step. The first call has had it."""
+    """Skips TensorFlow's argument check, which takes as long as a small step. The first call was checked."""
     return function.inference_fn.call_preflattened([*tensors, *others, *function.captured_inputs])
 
 

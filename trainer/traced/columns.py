@@ -8,36 +8,36 @@ import tensorflow as tf
 from trainer.backend.variables import sum_dtype
 
 NO_NORM = -1.0
-"""In place of the norm of an optimizer whose turn it was not."""
+"""Recorded as the gradient norm of an optimizer that did not run in this step."""
 
 
 class Plan(NamedTuple):
-    """From the host. Under `accumulate` a step has several batches."""
+    """The host's instructions for one batch. Under `accumulate` a step has several batches."""
 
     opens: Any
     """Whether the batch is its step's first."""
     closes: Any
-    """Whether it is its step's last."""
+    """Whether the batch is its step's last."""
     turn: Any
     """Which of the updates runs."""
     measures: Any
     """Whether the step measures each layer, for `LayerStats`."""
     rates: Any
-    """One for each optimizer that holds a rate."""
+    """The learning rate of each optimizer."""
     scheduled: Any
-    """One for each `Scheduled`."""
+    """The value of each `Scheduled`."""
 
 
 class Records(NamedTuple):
-    """To the host."""
+    """What the compiled loop reports to the host for each batch."""
 
     sums: Any
-    """As `Layout` orders them. Under `accumulate` a step's last batch has those of all, and the others have zeros."""
+    """In `Layout` order. Under `accumulate` a step's last batch has the step's sums, and the others have zeros."""
     norms: Any
-    """Of each optimizer's gradient. Only a step's last batch has them."""
+    """Each optimizer's gradient norm. Valid only for a step's last batch."""
     rows: Any
     again: Any
-    """Whether the batch closed a step that must be taken back and run again. The block ends there."""
+    """Whether the batch closed a step that must be rolled back and rerun. The block ends there."""
     bad: Any
     """Whether the batch closed a bad step. The block ends there."""
     layers: Any = ()
@@ -69,12 +69,12 @@ class Columns(Generic[_Fields]):
         return self._make(tf.squeeze(part, -1) if isinstance(place, int) else part for place, part in parts)
 
     def pack_table(self, fields: _Fields, lines: int) -> np.ndarray:
-        """On the host. Lines past those of the fields are zeros."""
+        """Packs on the host, padding with zeros to `lines` lines."""
         table = np.zeros((lines, self.width), sum_dtype().as_numpy_dtype)
         for place, field in zip(self._places, fields, strict=True):
             table[: len(field), place] = field
         return table
 
     def pack_line(self, fields: _Fields) -> tf.Tensor:
-        """Traced."""
+        """Packs one batch's fields inside the trace."""
         return tf.concat([tf.reshape(tf.cast(field, sum_dtype()), [-1]) for field in fields], 0)

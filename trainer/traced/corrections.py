@@ -1,4 +1,4 @@
-"""What is put right in TensorFlow and Keras while the user's code is traced."""
+"""Patches that fix TensorFlow and Keras behavior while the user's code is traced."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from trainer.traced import recomputation
 
 @contextlib.contextmanager
 def applied(models: Sequence[keras.Model]) -> Iterator[None]:
-    """`tf.random` draws from saved seeds, `keras.remat` repeats its dropout, and second derivatives are true."""
+    """Makes `tf.random` use saved seeds, `keras.remat` reuse its dropout masks, and second derivatives correct."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(random_internals.stateless_ops())
         stack.enter_context(recomputation.in_place_of_remat(models))
@@ -25,7 +25,7 @@ def applied(models: Sequence[keras.Model]) -> Iterator[None]:
 
 @functools.cache
 def _moments_stop_the_means_gradient() -> bool:
-    """As in TensorFlow 2.19 and 2.20, where a gradient penalty through a normalization layer comes out wrong."""
+    """True in TensorFlow 2.19 and 2.20, where a gradient penalty through a normalization layer comes out wrong."""
     with tf.init_scope(), tf.Graph().as_default() as graph:
         tf.nn.moments(tf.zeros([2]), [0])
     return any(op.type == "StopGradient" for op in graph.get_operations())

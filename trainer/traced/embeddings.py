@@ -28,7 +28,7 @@ def _look_up(layer: keras.Layer, call: Callable, inputs: Any) -> Any:
     ids = tf.cast(inputs, tf.int64)
     table = tables.table_of(layer)
     if table is not None and tables.is_large(table):
-        # Keras reads the whole variable first, which copies it once any update by row has touched it.
+        # Keras reads the whole variable first, which copies it once it has had a sparse update.
         vectors = internals.read_rows(table.value, tf.where(ids < 0, ids + layer.input_dim, ids))
         vectors = tf.cast(vectors, layer.compute_dtype)
     else:

@@ -1,4 +1,4 @@
-"""One look at the user's code before any step. It builds unbuilt layers, takes no batch and moves no state."""
+"""Traces the user's code once before any step. This builds layers, but consumes no batch and changes no state."""
 
 import contextlib
 import functools
@@ -20,7 +20,7 @@ from trainer.traced.objective import Objective, Sums
 from trainer.traced.replicas import Replicas, Share
 
 Watcher = Callable[[], contextlib.AbstractContextManager]
-"""Surrounds each attempt at the trace, for those who want to see more of it than training needs."""
+"""Makes a context that wraps each attempt at the trace, so that checks can observe the user's code."""
 
 
 @attrs.define(eq=False)
@@ -126,7 +126,7 @@ def run(
 
 
 def _with_autograph(built: Built, make_graph: Callable[[], tf.Graph], first_error: Exception) -> tf.Graph:
-    """Tries again for code that branches or loops on tensors. If that was not the trouble, raises what was."""
+    """Retries with AutoGraph, for code that branches or loops on tensors. On failure, raises the relevant error."""
     built.autograph = True
     try:
         return make_graph()
@@ -156,7 +156,7 @@ def _explained(error: Exception, built: Built) -> Exception:
 
 @contextlib.contextmanager
 def _undone(built: Built) -> Iterator[None]:
-    """Takes back what an eager call changed, also in the variables that it made."""
+    """Rolls back what an eager call changed, including the variables that it created."""
     with contextlib.ExitStack() as stack:
 
         def remember(create: Callable, **options: Any) -> Any:

@@ -1,4 +1,4 @@
-"""float64 data becomes Keras's floatx, unless the model asks for float64. Then each leaf that `loss` can take stays."""
+"""Casts float64 data to Keras's floatx. A float64 model keeps each float64 leaf that its `loss` accepts."""
 
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -10,15 +10,15 @@ from trainer.data.stream import to_floatx
 
 
 def is_asked_for(layers: Iterable[keras.Layer]) -> bool:
-    """An `Input` counts as a layer."""
+    """Whether any layer, including an `Input`, uses float64."""
     return any("float64" in (layer.dtype, layer.compute_dtype) for layer in layers)
 
 
 class Narrowing:
-    """Which float64 leaves of a batch become floatx after all, as targets must that meet float32 outputs."""
+    """Casts to floatx the float64 leaves that `loss` cannot take, such as targets compared with float32 outputs."""
 
     def __init__(self) -> None:
-        self._places: dict[tuple[tf.DType, ...], set[int]] = {}  # By the types of a batch's leaves.
+        self._places: dict[tuple[tf.DType, ...], set[int]] = {}  # Indices of the leaves to cast, by the batch's dtypes.
 
     def __call__(self, batch: Any) -> Any:
         places = self._places.get(_types(batch))
@@ -30,7 +30,7 @@ class Narrowing:
         return tf.nest.pack_sequence_as(batch, leaves)
 
     def settle(self, spec: Any, can_be_traced: Callable[[], bool]) -> None:
-        """Finds as few as will do. If none will, all are narrowed, and the trace that follows raises."""
+        """Finds a minimal set of leaves to cast. If no set traces, all are cast, and the next trace raises."""
         types = _types(spec)
         if types in self._places or tf.float64 not in types or keras.config.floatx() == "float64":
             return

@@ -64,7 +64,7 @@ def predicting(built: Built, function: Callable[[Any], Any], trace: Trace, compi
 
 
 def _tensor_names(results: Any) -> Hashable:
-    """Two functions may trace to the same ops, and return different ones of them."""
+    """Part of the cache key: two functions may trace to the same graph but return different tensors of it."""
     return tuple(each.name for each in tf.nest.flatten(results) if tf.is_symbolic_tensor(each))
 
 
@@ -77,7 +77,7 @@ def _blocks(
     compile: str,
     job: Hashable,
 ) -> Blocks:
-    """Reuses the loop of an earlier call if the code still traces to the same graph, so a changed attribute counts."""
+    """Reuses a cached loop only if the code still traces to the same graph, so a changed attribute takes effect."""
     mode = "graph" if compile == "auto" else compile  # A forward pass seldom wins back the time that XLA takes.
     if trace.graph is None:
         return Blocks(built.hardware, replicas, body, outputs, mode)
@@ -86,8 +86,8 @@ def _blocks(
     if blocks is None:
         at_once = built.hardware.batches_at_once if graphs.only_reads(trace.graph) else 1
         blocks = Blocks(built.hardware, replicas, body, outputs, mode, at_once=at_once)
-    blocks.body = body  # For a new form of page. What the earlier body reads may have changed since.
-    built.traced[key] = blocks  # The dict's order is that of last use.
+    blocks.body = body  # A new form of page must trace the current body: the cached one may read stale objects.
+    built.traced[key] = blocks  # Reinserted, to keep the dict in LRU order.
     if len(built.traced) > _CACHED_LOOPS:
         del built.traced[next(iter(built.traced))]
     return blocks

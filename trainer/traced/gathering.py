@@ -14,7 +14,7 @@ from trainer.traced.shares import Share
 
 
 def of_the_whole_batch(share: Share) -> contextlib.AbstractContextManager:
-    """On a replica, around the user's code."""
+    """Patches this replica's `all_gather` while the user's code runs."""
 
     def all_gather(method: Callable, value: Any, axis: int, options: Any = None) -> Any:
         def one(tensor: Any) -> tf.Tensor:
@@ -27,7 +27,7 @@ def of_the_whole_batch(share: Share) -> contextlib.AbstractContextManager:
 
 
 def noted(results: list[tf.Tensor]) -> contextlib.AbstractContextManager:
-    """On a replica, or with no strategy: adds what is gathered to `results`."""
+    """Appends each result of `all_gather` to `results`. Use it on a replica, or with no strategy."""
 
     def all_gather(method: Callable, *arguments: Any, **options: Any) -> Any:
         gathered = tf.nest.map_structure(tf.identity, method(*arguments, **options))

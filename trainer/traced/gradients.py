@@ -28,15 +28,15 @@ from trainer.traced.rows import Rows
 
 
 class WholeBatch(NamedTuple):
-    """Under accumulation it is that of the step, and holds only at the step's last batch."""
+    """All-reduced sums and gradients. Under accumulation they cover the step, and are valid only at its last batch."""
 
     sums: tf.Tensor
     """In the order of the layout."""
     losses_are_finite: tf.Tensor
     gradients: dict[str, list[Any]]
-    """By optimizer. None for a weight that its loss does not reach."""
+    """By optimizer key. None for a weight that the optimizer's loss does not reach."""
     rows: dict[int, Rows | None]
-    """For each table that is updated by row, by its id: which rows its gradient has. None where it has them all."""
+    """By id of each sparsely updated table: the rows that its gradient covers, or None for all rows."""
 
 
 class Gradients:
@@ -52,13 +52,13 @@ class Gradients:
         tables: Tables,
         keeps_slices: bool,
     ) -> None:
-        """`first_sums` are from the first trace. Without `keeps_slices` every gradient has its variable's shape."""
+        """`first_sums` come from the first trace. Without `keeps_slices` every gradient is dense."""
         self._objective, self._replicas, self.scaling = objective, replicas, scaling
         self._layout = layout = Layout(first_sums)
         self._row_sizes = [term.row_size for name in layout.names for term in first_sums[name]]
         self._takes_shortcuts = hardware.takes_shortcuts
         self._lazy, self._sliced = tables.lazy, tables.sliced if keeps_slices else set()
-        self._read_densely: set[int] = set()  # As tied weights are.
+        self._read_densely: set[int] = set()  # Ids of variables with a dense gradient, such as tied embeddings.
         self._accumulator = (
             Accumulator(groups, replicas, layout.width, layout.size, self._sliced) if accumulates else None
         )
@@ -69,7 +69,7 @@ class Gradients:
         self._compiled: dict[tuple[str, ...], Any] = {}
 
     def of(self, groups: Sequence[Group], share: Share, plan: Plan, xla: bool) -> WholeBatch:
-        """Runs `loss` and the backward pass. `xla` compiles those two, which then hold no collective."""
+        """Runs `loss` and the backward pass. `xla` compiles both, leaving the all-reduce outside."""
         backward: Any = functools.partial(self._of_share, groups)
         if xla:
             keys = tuple(group.key for group in groups)
@@ -102,7 +102,7 @@ class Gradients:
         return WholeBatch(sums, tf.math.is_finite(tf.add_n(losses)), gradients, by_row)
 
     def weigh(self, share: Share, plan: Plan, xla: bool) -> None:
-        """Adds the weights of this batch's terms to the step's. What they do not need of the forward pass is pruned."""
+        """Adds this batch's term weights to the step's. Forward ops that the weights do not need are pruned."""
         assert self._accumulator is not None
         with Backup(self._replicas.write_only):
             weights = self._replicas.unsummed(self._weigher(xla), share)
@@ -112,7 +112,7 @@ class Gradients:
         return any(len(self._layout.places[group.loss]) > 1 for group in groups)
 
     def _weigher(self, xla: bool) -> Callable[[Share], tf.Tensor]:
-        """Compiled as the backward pass is: XLA draws other numbers from a seed, and a weight may be a random mask."""
+        """Uses XLA if the backward pass does: XLA's RNG gives other numbers, and a weight may be a random mask."""
         if not xla:
             return self._own_weights
         return self._compiled.setdefault((), tf.function(self._own_weights, jit_compile=True, autograph=False))
@@ -125,7 +125,7 @@ class Gradients:
         return self._replicas.if_counted(tf.stop_gradient(weights), share)
 
     def _weights_known_ahead(self, groups: Sequence[Group], share: Share, xla: bool) -> tf.Tensor | None:
-        """Those of the terms over the whole step, where `_of_share` needs them and cannot all-reduce them itself."""
+        """The step's term weights, if `_of_share` needs them and cannot all-reduce them itself. Otherwise None."""
         if not self._is_split or not self._has_several_terms(groups):
             return None
         if self._accumulator:
@@ -151,7 +151,7 @@ class Gradients:
         return vector, gradients
 
     def _target(self, group: Group, sums: Sums, weights: Any, share: Share) -> tf.Tensor:
-        """What is differentiated."""
+        """The scalar to differentiate, including the loss scale."""
         places, terms = self._layout.places[group.loss], sums[group.loss]
         if len(terms) > 1:
             pairs = zip(places, terms, strict=True)
@@ -163,7 +163,7 @@ class Gradients:
         return target * self.scaling.scale if self.scaling else target
 
     def _provisional_weight(self, place: int, weight: tf.Tensor, share: Share) -> tf.Tensor:
-        """What a lone term is divided by until its weight is known, so that float16 gradients keep a mean's size.
+        """The divisor of a single term until its true weight is known. It keeps float16 gradients from overflowing.
 
         All replicas must use one number, as synchronized layers mix their gradients.
         """
@@ -172,14 +172,14 @@ class Gradients:
         return tf.cast(share.global_rows, weight.dtype) * self._row_sizes[place]
 
     def _unit(self, group: Group, sums: tf.Tensor, share: Share) -> tf.Tensor | None:
-        """The factor that undoes `_provisional_weight`, if the true weight is another."""
+        """The factor that undoes `_provisional_weight`. None if the loss was already divided by its true weight."""
         places = self._layout.places[group.loss]
         if len(places) > 1 or not self._is_split:
             return None
         return self._provisional_weight(places[0], sums[self._layout.size + places[0]], share)
 
     def _last_factor(self, group: Group, sums: tf.Tensor, unit: tf.Tensor | None) -> tf.Tensor | None:
-        """From a total of the whole step to the gradient of its mean loss. None for 1."""
+        """The factor that turns the step's summed gradient into the unscaled gradient of its mean loss. None for 1."""
         places = self._layout.places[group.loss]
         factors = [] if unit is None else [unit]
         if len(places) == 1 and self._is_split:
@@ -204,7 +204,7 @@ class Gradients:
                 continue
             # An optimizer squares the slices of a repeated index one by one, which is not the square of their sum.
             gradient = tf.convert_to_tensor(gradient)
-            gradient.set_shape(variable.shape)  # TensorFlow loses it for batches of unknown size.
+            gradient.set_shape(variable.shape)  # TensorFlow loses the static shape if the batch size is unknown.
             if is_statistic(variable):
                 gradient = self._replicas.apart(gradient, share)
             elif self._takes_shortcuts and not tf.executing_eagerly():

@@ -12,7 +12,7 @@ from trainer.backend import patching
 def by_default(only: Iterable[keras.Layer] | None = None) -> contextlib.AbstractContextManager:
     """Inside it a layer that this thread calls without `training` gets False. `only` limits that to some layers."""
     chosen = None if only is None else set(map(id, only))
-    is_under_a_layer = False  # There Keras hands `training` down by itself.
+    is_under_a_layer = False  # Keras itself propagates `training` to nested layers.
 
     def call_layer(call: Callable, layer: keras.Layer, /, *arguments: Any, **options: Any) -> Any:
         nonlocal is_under_a_layer

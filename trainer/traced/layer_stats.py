@@ -27,7 +27,7 @@ class LayerMeter:
 
     @contextlib.contextmanager
     def measuring(self, weights: Sequence[Any], gradients: Sequence[Any]) -> Iterator[None]:
-        """Traced, around an update."""
+        """Wraps an optimizer update inside the trace, and adds its squared norms to the sums."""
         pairs = zip(weights, gradients, strict=True)
         measured = [(w, gradient, read(w)) for w, gradient in pairs if gradient is not None and not is_statistic(w)]
         yield
@@ -41,13 +41,13 @@ class LayerMeter:
                 raw(w).assign(tf.where(change + size < 0, old, read(w)))
 
     def take(self) -> tf.Tensor:
-        """Traced, after each batch: the column for its record. It is all zeros if nothing was measured."""
+        """Returns and resets the sums, for a batch's record. They are all zeros if nothing was measured."""
         sums = read(self._sums)
         self._sums.assign(tf.zeros_like(sums))
         return sums
 
     def values(self, column: np.ndarray) -> dict[str, float]:
-        """By tag. A layer that the step did not update has none, and one whose weights were all 0 has no ratio."""
+        """Statistics by tag. Layers that were not updated have none, and those with all-zero weights have no ratio."""
         found = {}
         for name, (count, gradient, change, size) in zip(self._names, column.reshape(-1, 4).tolist(), strict=True):
             if count:

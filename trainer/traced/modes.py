@@ -1,4 +1,4 @@
-"""The rule behind compile="auto". It looks at ops and devices, and never at a clock, so that runs repeat."""
+"""The rule behind compile="auto". It looks at ops and devices, never at timings, so that runs are reproducible."""
 
 from collections.abc import Sequence
 
@@ -33,7 +33,7 @@ def may_loop_under_xla(hardware: Hardware, traces: Sequence[tf.Graph | None]) ->
 
 
 def _convolutions_gain(graph: tf.Graph) -> bool:
-    """Whether XLA beats a CPU's own kernels on these, if it gets one step at a time."""
+    """Whether XLA, compiling one step at a time, beats TensorFlow's CPU kernels on this graph's convolutions."""
     if any(op.startswith(_SLOW_BESIDE_CONVOLUTIONS) for op in graphs.op_types(graph)):
         return False
     if any(op.startswith(_CONVOLUTIONS) for op in graphs.nested_op_types(graph)):

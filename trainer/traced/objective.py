@@ -17,7 +17,7 @@ from trainer.traced.penalties import Penalties
 from trainer.traced.values import flat, is_selection, read
 from trainer.weighted import Term, Weighted, terms_of
 
-_LEAST_WEIGHT = 1e-20  # Too small to show beside any real weight.
+_LEAST_WEIGHT = 1e-20  # Replaces a weight of 0. Negligible beside any real weight.
 _NEGATIVE = (
     "has negative weights. A Weighted is divided by the sum of its weights, so a sum below 0 reverses the gradient "
     "and one near 0 blows it up. For advantages or other signed factors, return values * factors."
@@ -32,11 +32,11 @@ class Sum(NamedTuple):
     total: tf.Tensor
     weight: tf.Tensor
     row_size: int = 1
-    """The elements that it has for each row, as far as the trace knows."""
+    """Elements per example, as far as the static shape tells."""
     doubtful: Any = False
-    """Whether this batch gives cause for the `doubt`, which may be known only as it runs."""
+    """Whether this batch triggers the `doubt` warning. It may be a tensor."""
     doubt: str = ""
-    """What to tell the user then, after the value's name."""
+    """The warning's text, which follows the value's name."""
 
 
 Sums = dict[str, list[Sum]]
@@ -44,7 +44,7 @@ Sums = dict[str, list[Sum]]
 
 
 class Layout:
-    """Where each term stands in a vector of all the totals, then all the weights, then all the doubts."""
+    """Each term's index in the sums vector: all the totals, then all the weights, then all the warning flags."""
 
     def __init__(self, sums: Sums) -> None:
         self.names = sorted(sums, key=lambda name: name != "loss")
@@ -57,7 +57,7 @@ class Layout:
         self._doubts = [f"{name!r} from loss() {term.doubt}" for name in self.names for term in sums[name]]
 
     def doubts(self, lines: np.ndarray) -> list[str]:
-        """What to tell of the batches with these vectors."""
+        """The warnings flagged in these sums vectors, one vector per batch."""
         return [self._doubts[place] for place in np.flatnonzero(lines[:, 2 * self.size :].any(0))]
 
     def vector(self, sums: Sums) -> tf.Tensor:
@@ -98,7 +98,7 @@ class Objective:
             if isinstance(value, tf.Tensor) and value.shape.rank == 0:
                 sums[name] = [sums[name][0]._replace(doubtful=_differ_in_rows(batch), doubt=_UNEVEN)]
         for name, of_weights, of_rows in self.penalties.still_to_add(sums):
-            # The first trace decides, as it has the loosest shapes and all must have the same terms.
+            # Decided at the first trace, which has the most general shapes: all traces must have the same terms.
             if self._weighs_rows_alike.setdefault((name, training), _weighs_rows_alike(values[name], batch)):
                 of_weights, of_rows = of_rows + of_weights, []
             sums[name] = _with_penalties(sums[name], of_weights, of_rows, batch, training)
@@ -106,9 +106,9 @@ class Objective:
 
 
 def _with_penalties(terms: list[Sum], folded: list[Any], own_term: list[Any], batch: Any, training: bool) -> list[Sum]:
-    """Penalties are folded into the first term where that is exact. Otherwise they are a term of their own."""
+    """Folds `folded` into the first term, and adds `own_term` as a separate term weighted by the batch size."""
     first, *others = terms
-    if folded and training:  # A step in which all is masked still has its penalties.
+    if folded and training:  # A fully masked step still applies its penalties.
         first = first._replace(weight=tf.where(first.weight == 0, tf.cast(_LEAST_WEIGHT, sum_dtype()), first.weight))
     if folded:
         first = first._replace(total=first.total + first.weight * _added_up(folded))

@@ -1,4 +1,4 @@
-"""The body of the compiled loop for a module that applies its own gradients. Only the rates are ours to set."""
+"""The body of the compiled loop for a module that applies its own gradients. The Trainer sets only the rates."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -22,7 +22,7 @@ class OwnStep:
     objective: Objective
     replicas: Replicas
     optimizers: Sequence[keras.Optimizer]
-    """In the order of the plan's rates. For one with a schedule, the plan has a factor on that."""
+    """In the order of the plan's rates. For an optimizer with a Keras schedule, the plan holds a multiplier."""
     group_count: int
     plan: Columns[Plan]
     records: Columns[Records]
@@ -47,7 +47,7 @@ class OwnStep:
 
     @contextlib.contextmanager
     def _at_rates(self, rates: tf.Tensor) -> Iterator[None]:
-        """Between steps each optimizer has the rate that the user gave it."""
+        """Applies the planned rates for one step, and then restores each optimizer's own."""
         with contextlib.ExitStack() as stack:
             for index, optimizer in enumerate(self.optimizers):
                 own = optimizer_internals.own_rate(optimizer)

@@ -1,4 +1,4 @@
-"""The loop over a page's batches, with nothing asked of the host between them."""
+"""The in-graph loop over a page's batches, with no return to Python between them."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -27,9 +27,9 @@ class PageLoop:
     work: Work
     replicas: Replicas
     outputs: Sequence[tf.TensorSpec]
-    """Those of one batch."""
+    """The specs of one batch's outputs."""
     capacity: int | None = None
-    """The most batches, for XLA, which needs buffers of a fixed size."""
+    """The maximum number of batches, for XLA, which needs buffers of a fixed size."""
     at_once: int = 1
 
     def __call__(self, tensors: Sequence[tf.Tensor], plan: tf.Tensor, start: tf.Tensor, count: tf.Tensor) -> Result:
@@ -52,7 +52,7 @@ class PageLoop:
 
         first = tf.constant(0)
         if staging:
-            staging.clear()  # Of what an error has left.
+            staging.clear()  # An earlier call that failed may have left a batch staged.
             with tf.control_dependencies(staging.put(shares_of(0))):
                 first = tf.identity(first)
         size = self.capacity or count

@@ -44,7 +44,7 @@ class Penalties:
         return values
 
     def still_to_add(self, names: Collection[str]) -> Iterator[tuple[str, list[Any], list[Any]]]:
-        """Each name with the penalties of its weights, and those of its activations, which are means over the rows."""
+        """Yields (name, weight penalties, activation penalties) for penalties that `loss` did not add itself."""
         for name, owned in self._owners(names).items():
             if models := [model for model in owned if (name, id(model)) not in self.added_by_hand]:
                 parent = _parent(models)
@@ -60,7 +60,7 @@ class Penalties:
 
 
 def _parent(models: Sequence[keras.Model]) -> keras.Layer:
-    """Through one parent a shared layer counts once, and so does a thawed layer of a frozen model."""
+    """A common parent, whose `losses` count a shared layer once and include unfrozen layers of a frozen model."""
     if len(models) == 1 and models[0].trainable:
         return models[0]
     parent = keras.Layer(name="models")

@@ -35,7 +35,7 @@ def recomputed(layer: _Layer) -> _Layer:
     call = layer.call
     if getattr(call, "is_recomputed", False):
         return layer
-    # For unseeded draws outside the Trainer. Drawing its seed would change the weights of the layers that follow.
+    # For unseeded random ops outside the Trainer. Seeding it from the global RNG would change later layers' weights.
     spare_seeds = keras.random.SeedGenerator(hash((random.getstate()[1], next(_serial_numbers))) % 2**31, "recomputed")
     calls = itertools.count()
 
@@ -52,7 +52,7 @@ def recomputed(layer: _Layer) -> _Layer:
 
 
 def in_place_of_remat(models: Sequence[keras.Model]) -> contextlib.AbstractContextManager:
-    """Keras's and TensorFlow's own recomputation draws other dropout masks the second time."""
+    """Replaces Keras's and TensorFlow's recomputation, which draws different dropout masks in the second pass."""
 
     def recompute(function: Callable, arguments: tuple, options: dict) -> Any:
         owner = tape_internals.layer_behind(function)
@@ -76,7 +76,7 @@ class _Call:
         self._function, self._given, self._layers = function, given, layers
         self._leaves = tf.nest.flatten(given, expand_composites=True)
         self._inputs = unique(leaf for leaf in self._leaves if isinstance(leaf, tf.Tensor))
-        self._masks = [internals.mask_of(tensor) for tensor in self._inputs]  # Attention removes those of its inputs.
+        self._masks = [internals.mask_of(tensor) for tensor in self._inputs]  # Attention strips its inputs' masks.
         self._held = self._held_tensors()
         self._state = tape_internals.call_state()
         generator = self._state["global_seed_generator"] = self._state["global_seed_generator"] or spare_seeds
@@ -106,7 +106,7 @@ class _Call:
 
     @contextlib.contextmanager
     def _noting_outside_state(self) -> Iterator[None]:
-        """Through a closure, a layer may also draw from the module's generators, or write any other variable."""
+        """Snapshots other state before its first write: via a closure, a layer may use any RNG or variable."""
         outermost = tf.init_scope if tf.executing_eagerly() else tf.compat.v1.get_default_graph().as_default
 
         def noting(write: Callable, holder: Any, *arguments: Any, **options: Any) -> Any:
@@ -138,7 +138,7 @@ class _Call:
             return tape.gradient([results[place] for place in self._places], sources + self._weights, gradients)
 
     def _run(self, given: tuple, is_first: bool) -> tuple[Any, list[tf.Tensor]]:
-        """The outputs, and every tensor that a loss may be computed from: those, `add_loss` terms and attributes."""
+        """Returns the outputs, and every tensor that a loss may depend on: outputs, `add_loss` terms, attributes."""
         added = []
 
         def add_loss(add: Callable, layer: Any, loss: Any) -> None:
@@ -185,7 +185,7 @@ class _Call:
 
 
 class _Snapshot:
-    """A variable's value before the first pass. In a graph, a reading that is never used is never made."""
+    """A variable's value before the first pass. In a graph, the read is pruned if it is never used."""
 
     def __init__(self, variable: tf.Variable) -> None:
         self.variable, self.value = variable, tf.convert_to_tensor(variable)
@@ -205,9 +205,9 @@ def _floats(values: Sequence[Any]) -> list[tf.Tensor]:
 
 
 def _after(gradients: list[Any], tensors: list[tf.Tensor]) -> list[tf.Tensor]:
-    """Copies that wait for the gradients. Otherwise the second pass is merged with the first, or runs right after it.
+    """Copies that depend on the gradients, so that the recomputation is not merged with the forward pass or run early.
 
-    XLA ignores control dependencies, so each float gets a zero added that no compiler can know for one.
+    XLA ignores control dependencies, so each float tensor gets a zero added that cannot be constant-folded.
     """
     if tf.executing_eagerly():
         return [tf.identity(tensor) for tensor in tensors]

@@ -16,7 +16,7 @@ from trainer.traced.update import Handle, Update
 class Rehearsed(NamedTuple):
     update: Update
     provisional: Sequence[Any] = ()
-    """The variables that it may change before the step is known to be good."""
+    """The variables that the update may change before the step is known to be good."""
     graph: tf.Graph | None = None
     is_the_users: bool = False
 
@@ -51,7 +51,7 @@ def rehearse(
     accumulates: bool,
     eager_variables: Sequence[Any] | None,
 ) -> Rehearsed:
-    """Under compile="eager" no trace tells what it writes, so all the `eager_variables` count as written."""
+    """Dry-runs `update`. Under compile="eager" there is no graph, so all `eager_variables` count as written."""
     steps: list[DryStep] = []
 
     def dry_run(update: Update) -> None:

@@ -21,7 +21,7 @@ from trainer.traced.shares import Division, Share, on_own_rows
 _SEED_OFFSET = 1_000_003
 _COLLECTIVES = {"CrossReplicaSum", "AllToAll", "CollectivePermute", "CollectiveReduceV2", "CollectiveGatherV2"}
 _LIMB_SHIFTS = (0, 16, 32, 48)
-# Between workers, the last layers' gradients then travel while the backward pass is still at the first layers.
+# Bucketing overlaps the all-reduce of the last layers' gradients with the rest of the backward pass.
 _IN_BUCKETS = tf.distribute.experimental.CommunicationOptions(bytes_per_pack=32 << 20)
 
 
@@ -67,12 +67,12 @@ class Replicas:
         return self._strategy.experimental_local_results(results)[0]
 
     def on_host(self) -> contextlib.AbstractContextManager:
-        """Where batches are cut. With no strategy that is the device itself, which holds the data."""
+        """The device scope for splitting batches. With no strategy it does nothing, as the device holds the data."""
         return tf.device(HOST) if self._strategy else contextlib.nullcontext()
 
     @property
     def devices(self) -> list[str]:
-        """Where the rows of this process's replicas wait for their step. A TPU's cores take theirs from the host."""
+        """The device that stages each local replica's next share. For TPU cores that is the host."""
         cores = self._strategy.extended.worker_devices
         return [HOST] * len(cores) if self._hardware.always_xla else list(cores)
 
@@ -84,7 +84,7 @@ class Replicas:
         return [self._division.share(batch, first + place) for place in range(len(self.devices))]
 
     def dealt(self, shares: list[Share]) -> Any:
-        """As one argument of `each`, of which each replica gets its own."""
+        """Packs the shares into one per-replica argument for `each`."""
         if self.count == 1:
             return shares[0]
         return self._strategy.experimental_distribute_values_from_function(
@@ -92,7 +92,7 @@ class Replicas:
         )
 
     def if_counted(self, tensor: tf.Tensor, share: Share) -> tf.Tensor:
-        """Zeros on a replica that only repeats another's rows, or has none."""
+        """The tensor, or zeros on a replica that only repeats another's rows or has none."""
         if self.count == 1:
             return tensor
         return tf.where(share.counted > 0, tensor, tf.zeros_like(tensor))
@@ -103,11 +103,11 @@ class Replicas:
         return tf.where(is_ours, tensor[None], tf.zeros_like(tensor)[None])
 
     def summed(self, compute: Callable[[Share], Any], share: Share) -> Any:
-        """On a replica: the all-reduced result of `compute`. It also makes the copies of each variable equal again."""
+        """On a replica: the all-reduced result of `compute`. It also syncs the variables that `compute` changed."""
         return self._compute(compute, share, sums_results=True)
 
     def unsummed(self, compute: Callable[[Share], Any], share: Share) -> Any:
-        """As `summed`, but the result and the changes to the `write_only` variables stay this replica's own."""
+        """Like `summed`, but the result and the changes to the `write_only` variables are not all-reduced."""
         return self._compute(compute, share, sums_results=False)
 
     def _compute(self, compute: Callable[[Share], Any], share: Share, sums_results: bool) -> Any:
@@ -142,7 +142,7 @@ class Replicas:
             _choose(index, [for_effect(branch) for branch in branches])
             return
 
-        # Replicas are traced by threads, which cannot meet for a collective inside branches of their own.
+        # Each replica is traced on its own thread, and threads cannot join a collective from separate branches.
         def for_all(strategy: tf.distribute.Strategy, index: Any, branches: Sequence[Any]) -> None:
             run = patching.carried(lambda branch: branch())
             _choose(self.first(index), [for_effect(strategy.run, run, (branch,)) for branch in branches])
@@ -151,14 +151,14 @@ class Replicas:
 
     @contextlib.contextmanager
     def undone(self) -> Iterator[None]:
-        """On a replica: restores `written` on leaving, across replicas, as an aggregation would add up their writes."""
+        """On a replica: restores `written` on exit, in cross-replica context so that the writes are not aggregated."""
         context = tf.distribute.get_replica_context()
         backup = context.merge_call(lambda _: Backup(self.written))
         yield
         context.merge_call(lambda _: backup.restore())
 
     def _change(self, variable: Any, old: tf.Tensor, share: Share) -> tf.Tensor:
-        """Candidates along a new first axis, of which the largest is taken once they are summed over replicas.
+        """This replica's change, with a new first axis. The caller all-reduces it and takes the max over that axis.
 
         A metric's total moves by the sum, and a moving mean by the average. An integer, such as the counter of a
         `tf.random.Generator`, moves as far as on the replica that moved it most.
@@ -207,14 +207,14 @@ class Replicas:
 
 
 def _is_summed_on_read(variable: Any) -> bool:
-    """A metric made in the user's own scope. Each copy holds an equal part of the total, as after a restore."""
+    """True of a metric made in the user's strategy scope. Each copy holds an equal part of the total."""
     variable = raw(variable)
     is_on_read = variable.synchronization == tf.VariableSynchronization.ON_READ
     return is_on_read and variable.aggregation == tf.VariableAggregation.SUM and variable.dtype.is_floating
 
 
 def has_collectives(layers: Sequence[Any], graph: tf.Graph | None) -> bool:
-    """Whether the user's code runs a collective on a TPU or on workers. Without a trace, the layers must tell."""
+    """Whether the user's code runs a collective on a TPU or on workers. With no graph, guesses from the layers."""
     if graph is None:
         return any(getattr(layer, "synchronized", False) for layer in layers)
     return not _COLLECTIVES.isdisjoint(graphs.op_types(graph))
@@ -229,7 +229,7 @@ def _sum_in_limbs(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def _choose(index: tf.Tensor, branches: Sequence[Callable]) -> Any:
-    """Not `tf.switch_case`, for whose index XLA looks for a constant by interpreting the whole model, for minutes."""
+    """Nested `tf.cond`s. With `tf.switch_case`, XLA spends minutes trying to constant-fold the index."""
     *others, last = branches
     if not others:
         return last()

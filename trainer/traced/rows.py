@@ -1,4 +1,4 @@
-"""An update of some rows of a table. The optimizer runs as it is, on views of the table and of its slots."""
+"""Sparse updates of embedding tables. The unmodified optimizer runs on views of the table's and its slots' rows."""
 
 import contextlib
 from collections.abc import Iterator, Sequence
@@ -11,17 +11,17 @@ from trainer.backend.variables import raw, read
 
 
 class Rows(NamedTuple):
-    """Which rows of a table the lines of a gradient are for. Shapes are static, so the last lines are unused zeros."""
+    """Maps a deduplicated gradient's lines to table rows. Shapes are static, so its last lines are zero padding."""
 
     ids: tf.Tensor
-    """Every id that was read, sorted, with its repeats."""
+    """Every id that was looked up, sorted, including duplicates."""
     lines: tf.Tensor
     """The line of the gradient for each of the `ids`."""
 
 
 def summed(slices: tf.IndexedSlices, size: int) -> tuple[Rows, tf.Tensor]:
-    """The gradient with a line for each distinct id. An optimizer would square the slices of a repeat one by one."""
-    ids = tf.clip_by_value(tf.cast(slices.indices, tf.int32), 0, size - 1)  # A step with others is never applied.
+    """Sums the slices of duplicate ids, which an optimizer would otherwise square separately."""
+    ids = tf.clip_by_value(tf.cast(slices.indices, tf.int32), 0, size - 1)  # Out-of-range ids make a bad step anyway.
     count = tf.size(ids)
     order = tf.argsort(ids, stable=True)
     ids = tf.gather(ids, order)

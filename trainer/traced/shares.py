@@ -19,27 +19,27 @@ class Share(NamedTuple):
     global_rows: Any
     replica: Any
     spare_rows: Any = ()
-    """1 where the last row is the next replica's, and only here to give all one shape. Empty if that cannot be."""
+    """1 if the last row is borrowed from the next replica to equalize shapes, else 0. () if no share needs one."""
     copies: Any = ()
-    """Its length is how many replicas have these rows. A TPU's compiler knows a length, and would not know a value."""
+    """Its length is the number of replicas with these rows. A TPU's compiler knows shapes, but not values."""
     replica_rows: Any = ()
-    """Where a host has too few rows to go round, those of each replica. One with none gets padding."""
+    """Each replica's row count, if hosts may have uneven batches. A replica with no rows gets padding."""
 
     @property
     def busy(self) -> Any:
-        """Whether each replica has a row. Empty where all have."""
+        """For each replica, whether it has any rows. () if all are known to."""
         return self.replica_rows > 0 if tf.is_tensor(self.replica_rows) else ()
 
 
 @attrs.frozen
 class Division:
-    """A size is an int where the trace knows it, and else a tensor. Plain arithmetic keeps known shapes known."""
+    """Splits a global batch among replicas. Sizes are ints where static, so that static shapes stay static."""
 
     replicas: int
     one_shape: bool
     """A TPU's cores run one program. TensorFlow would pad their shares to dynamic shapes, which XLA may get wrong."""
     has_collectives: bool
-    """Whether the user's code talks to the other replicas, as synchronized BatchNormalization does."""
+    """Whether the user's code runs collectives, as synchronized BatchNormalization does."""
 
     def share(self, batch: Any, replica: int) -> Share:
         """`batch` is a global one, the `HostRows` of the replica's host, or `PodRows`."""
@@ -79,7 +79,7 @@ class Division:
         return Share(cut(batch, start, stop), counted, total, tf.constant(replica), (), copies, replica_rows)
 
     def without_repeats(self, outputs: tf.Tensor, size: Any, replica_rows: Any = ()) -> tf.Tensor:
-        """From all the replicas' outputs, one after another, those of the batch's own rows."""
+        """Drops the outputs of repeated and padding rows from the replicas' concatenated outputs."""
         if tf.is_tensor(replica_rows):
             given = replica_rows if self.has_collectives else tf.maximum(replica_rows, 1)
             is_own = tf.repeat(replica_rows > 0, given * (tf.shape(outputs)[0] // tf.reduce_sum(given)))
@@ -95,7 +95,7 @@ class Division:
 
     def _parts(self, size: Any) -> Any:
         """Into how many parts the batch is cut. Each goes to equally many replicas."""
-        if self.one_shape and self.has_collectives:  # Cores in different branches would wait for each other for good.
+        if self.one_shape and self.has_collectives:  # Cores in different branches would deadlock.
             return _greatest_common_divisor(size, self.replicas)
         return 1 + (self.replicas - 1) * _one_if(size >= self.replicas)
 
@@ -116,7 +116,7 @@ class Division:
 
 
 def on_own_rows(compute: Callable[[Share], Any], share: Share) -> Any:
-    """On a replica: `compute` never sees a spare row. It is traced with and without one, so each shape is static."""
+    """Runs `compute` on a share without its spare row. Both cases are traced, so that shapes stay static."""
     if tf.is_tensor(share.replica_rows):
         return tf.nest.map_structure(lambda result: _zero_unless(share.counted > 0, result), compute(share))
     if not tf.is_tensor(share.spare_rows):
@@ -127,7 +127,7 @@ def on_own_rows(compute: Callable[[Share], Any], share: Share) -> Any:
 
 
 def _zero_unless(condition: tf.Tensor, result: Any) -> Any:
-    """Padding may give NaN, which no factor of zero removes."""
+    """Uses `tf.where`, as padding may give NaN, which multiplying by zero would keep."""
     if isinstance(result, tf.IndexedSlices):
         return tf.IndexedSlices(_zero_unless(condition, result.values), result.indices, result.dense_shape)
     return None if result is None else tf.where(condition, result, tf.zeros_like(result))

@@ -18,7 +18,7 @@ class Spikes:
         self._counts = {key: zeros([], sum_dtype()) for key in keys}
 
     def variables(self) -> dict[str, tf.Variable]:
-        """Under their names in a checkpoint."""
+        """The variables by checkpoint name."""
         found = {f"spikes/mean_log/{key}": variable for key, variable in self._mean_logs.items()}
         return found | {f"spikes/count/{key}": variable for key, variable in self._counts.items()}
 

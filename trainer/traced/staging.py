@@ -1,4 +1,4 @@
-"""Holds each replica's share of the next batch on its own device, so that it travels while this batch runs.
+"""Prefetches each replica's share of the next batch to its device, so that the copy overlaps the current step.
 
 A loop variable would not do: TensorFlow routes it through the default device, and only once the step has ended.
 """
@@ -15,7 +15,7 @@ _numbers = itertools.count()
 
 
 class Staging:
-    """It holds one batch at a time. Use it in one trace, which runs its calls in the order in which they are made."""
+    """Holds one batch at a time. Use it within one trace, whose stateful ops run in program order."""
 
     def __init__(self, devices: Sequence[str]) -> None:
         """`devices` has one for each replica of this process."""

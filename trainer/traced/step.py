@@ -28,7 +28,7 @@ class TrainingStep:
     updates: Sequence[Rehearsed]
     rules: Rules
     backup: Backup
-    """What `loss` writes, as it was when the step began. The host restores it after a step that is not applied."""
+    """What `loss` writes, saved at the start of the step. The host restores it after a step that is not applied."""
     plan: Columns[Plan]
     records: Columns[Records]
     _is_weighed: tf.Variable = attrs.field(init=False, factory=lambda: zeros([], sum_dtype()))
@@ -101,14 +101,14 @@ class TrainingStep:
         )
 
     def _weigh(self, update: Rehearsed, xla: bool, share: Share, plan: Plan) -> Records:
-        """A first pass over a step's batches, which the host takes back."""
+        """A first pass over a step's batches that only sums the term weights. The host then reruns the step."""
         with Backup(update.provisional) as provisional:
 
             def weigh() -> None:
                 with self._keeping_changes(provisional, update):
                     self.gradients.weigh(share, plan, xla)
 
-            if update.is_the_users:  # It may set what `loss` reads.
+            if update.is_the_users:  # A user's update may set variables that `loss` reads.
                 with random_internals.stateless_ops():
                     self.built.call(update.update, DryStep(self.built.module, self.groups, weigh))
             else:
@@ -118,8 +118,9 @@ class TrainingStep:
 
     @contextlib.contextmanager
     def _keeping_changes(self, provisional: Backup, update: Rehearsed) -> Iterator[None]:
-        """Around `loss`, whose changes must outlast a restore of the update's. Run eagerly, that has every variable."""
+        """Wraps `loss`, so that its writes survive a restore of `provisional`, which eagerly has every variable."""
         before = Backup(update.provisional if tf.executing_eagerly() else ())
         yield
-        seeds = [raw(variable) for variable in self.replicas.written if is_seed(variable)]  # Both may draw from one.
+        # `loss` and the update may share an RNG.
+        seeds = [raw(variable) for variable in self.replicas.written if is_seed(variable)]
         provisional.save(only=[*before.changed(), *seeds])

@@ -26,7 +26,7 @@ Update = Callable[["Step"], object]
 
 
 def usual_update(key: str | None = None) -> Update:
-    """What runs where the user gives no update, or only a key. With no key, all optimizers share one forward pass."""
+    """The default update, for no `update=` or only a key. With no key, all optimizers share one forward pass."""
 
     def update(step: Step) -> None:
         step.apply(step.gradients(key), key)
@@ -44,7 +44,7 @@ class Rules:
 
 
 class Handle:
-    """What an update may rely on, whether it is run or only rehearsed."""
+    """The interface that an update sees, shared by the real `Step` and the dry run's `DryStep`."""
 
     def __init__(self, module: Any, groups: Sequence[Group]) -> None:
         self.module = module
@@ -53,7 +53,7 @@ class Handle:
         self._graph = tf.compat.v1.get_default_graph()
 
     def variables(self, key: str | None = None) -> list[Any]:
-        """What that optimizer trains. With no key, what each trains in turn."""
+        """The variables that optimizer `key` trains. With no key, those of all optimizers, in order."""
         return [variable for group in self._chosen(key) for variable in group.variables]
 
     def _chosen(self, key: str | None) -> list[Group]:
@@ -91,7 +91,7 @@ class Handle:
 
 
 class Step(Handle):
-    """Example: `def update(step): step.apply(step.gradients())`"""
+    """The argument of an update. Example: `def update(step): step.apply(step.gradients())`"""
 
     def __init__(
         self,
@@ -108,9 +108,9 @@ class Step(Handle):
         self._unreached: list[tf.Tensor] = []
         self._known_norms: list[tuple[list[Any], tf.Tensor]] = []
         self.sums: list[tf.Tensor] = []
-        """From each run of `loss`."""
+        """The sums vector of each run of `loss`."""
         self.norms: dict[str, tf.Tensor] = {}
-        """Of the first gradients for each optimizer."""
+        """The norm of each optimizer's first gradients in this step."""
         self.losses_are_finite = self.gradients_are_finite = self.has_no_spike = tf.constant(True)
 
     @property
@@ -136,7 +136,7 @@ class Step(Handle):
                 if self._spikes:
                     self.has_no_spike &= ~self._spikes.is_spike(group.key, norm)
             for variable, gradient in zip(group.variables, own, strict=True):
-                if gradient is None:  # Zeros suit the update's arithmetic. Handed back as they are, they move nothing.
+                if gradient is None:  # Zeros keep the update's arithmetic simple. `apply` skips them if unchanged.
                     gradient = tf.zeros(variable.shape, variable.dtype)
                     self._unreached.append(gradient)
                 gradients.append(gradient)
@@ -144,7 +144,7 @@ class Step(Handle):
 
     @tf.autograph.experimental.do_not_convert
     def apply(self, gradients: Sequence[Any], key: str | None = None) -> None:
-        """Clips, and updates at the scheduled rate."""
+        """Clips the gradients, and runs the optimizer at the scheduled rate."""
         self._check_not_in_a_branch("apply")
         unreached = set(map(id, self._unreached))
         work = []

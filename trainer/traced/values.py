@@ -1,4 +1,4 @@
-"""Reads what `Module.loss` returned: every tensor as floats, and every weight lined up with its values."""
+"""Normalizes what `Module.loss` returned: casts tensors to floats, and aligns weights with their values."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -17,7 +17,7 @@ def read(result: Any) -> dict[str, Any]:
 
 
 def tensors_of(value: Any) -> list[tf.Tensor]:
-    """Those that a value which has been read takes its mean of."""
+    """The tensors that are averaged in one value returned by `read`."""
     return [flat(term.value.values if isinstance(term.value, Weighted) else term.value) for term in terms_of(value)]
 
 
@@ -26,7 +26,7 @@ def flat(tensor: Any) -> tf.Tensor:
 
 
 def is_selection(value: Any) -> bool:
-    """Whether a mask picks its elements, as in `losses[tokens != 0]`, so that some rows have more than others."""
+    """Whether the tensor comes from boolean masking, as in `losses[tokens != 0]`, so rows contribute unequally."""
     if not tf.is_symbolic_tensor(value) or not value.shape.rank or value.shape[0] is not None:
         return False
     return any(tensor.op.type == "Where" for tensor in graphs.ancestors([value]).values())
@@ -59,7 +59,7 @@ def _checked_term(name: str, term: Term) -> Term:
 
 
 def _keras_mask(name: str, given: Any, values: Any) -> Any:
-    """Keras sets what it masks to 0, as with `ignore_class`, and leaves the mask on the result."""
+    """The result's Keras mask, if any. Keras zeroes masked losses, as with `ignore_class`, and attaches the mask."""
     mask = internals.mask_of(given)
     return None if mask is None else _aligned(name, _floats(name, mask), values)
 
@@ -80,7 +80,7 @@ def _floats(name: str, value: Any) -> Any:
 
 
 def _aligned(name: str, weights: Any, values: Any) -> Any:
-    """Lines the weights up with the first axes. NumPy's rule would spread [batch] over the last one."""
+    """Aligns the weights with the values' leading axes. Broadcasting would align [batch] with the last axis."""
     given, rank = weights.shape, values.shape.rank
     if given.rank is None or rank is None:
         return weights
