@@ -19,7 +19,7 @@ from trainer.messages import warn
 
 
 class InterruptedEverywhere(Interrupted):
-    """All workers have heard the signal, at the same place."""
+    """Raised on all workers at the same point, once any of them has received a signal."""
 
 
 class AfterSteps:
@@ -27,10 +27,10 @@ class AfterSteps:
         self._parts, self._run, self._progress = parts, parts.run, parts.progress
         self._hooks, self._saver, self._reporter, self._signals = hooks, saver, reporter, signals
         self.is_validating = False
-        """It stays true after an error in a validation pass."""
+        """Stays true after an error in a validation pass, so that the error handler can tell where it arose."""
 
     def catch_up(self) -> None:
-        """All that is due at the present step, but for a checkpoint."""
+        """Runs everything that is due at the current step, except a checkpoint."""
         run, progress, stopwatch = self._run, self._progress, self._parts.stopwatch
         self._hooks.log_points()
         if progress.step_hooks_due:
@@ -53,7 +53,7 @@ class AfterSteps:
 
     @contextlib.contextmanager
     def _keeping_what_was_scored(self) -> Iterator[None]:
-        """A checkpoint comes after the hooks, but one that is kept for its score must give the weights that scored."""
+        """Remembers validated weights that a hook then changes: a checkpoint kept for its score must have them."""
         parts = self._parts
         weights = {f"weights/{index}": weight for index, weight in enumerate(parts.setup.built.weights)}
         before = {name: read(weight) for name, weight in weights.items()}
@@ -110,7 +110,7 @@ class AfterSteps:
         return values
 
     def _listen(self, batches: int) -> None:
-        """A signal does not wait for a long validation."""
+        """Checks for a signal during validation, so that a long pass does not delay the exit."""
         if heard := max(self._parts.team.gather(self._signals.heard, "validation")):
             self._signals.heard = self._signals.heard or heard
             raise InterruptedEverywhere

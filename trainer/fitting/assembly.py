@@ -26,7 +26,7 @@ from trainer.setup import Setup
 
 
 def make_parts(setup: Setup, origin: Origin, directory: RunDirectory, history: History, stopwatch: Stopwatch) -> Parts:
-    """It writes nothing, so a checkpoint that is refused leaves the directory and the module as they were."""
+    """Writes nothing, so a checkpoint that is refused leaves the directory and the module as they were."""
     saved = origin.checkpoint.saved if origin.checkpoint else None
     with stopwatch.measuring("input"):
         training, validation = _open_data(setup, origin)
@@ -84,14 +84,14 @@ def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]
         validation[split].set_state(saved.validation_data[split], shows_bar)
     try:
         training.set_state(saved.training_data, shows_bar, strict=origin.is_branch)
-    except OtherData:  # Some data shows that only once it is read.
+    except OtherData:  # Some data turns out to differ from the parent's only when it is read.
         training.close()
         training = setup.stream("train", training=True, limit=limit)
     return training, validation
 
 
 def _length(settings: Settings, origin: Origin, training: Stream) -> Length:
-    """A schedule must end with the run, also where the epochs so far had another number of steps."""
+    """The run's length, adjusted so that schedules end with the run even if earlier epochs had another length."""
     length = length_of_run(settings, training)
     if origin.checkpoint is None or length.epoch_steps is None:
         return length
@@ -127,7 +127,7 @@ def _resume(parts: Parts, saved: format.Saved) -> None:
     parts.unmoved.set_state(saved.unmoved)
     if parts.resumes:
         parts.callback_states.set_state(saved.callbacks, saved.absent_callbacks)
-    else:  # A branch's callbacks start afresh, as their best values are of files that stay with the parent.
+    else:  # A branch's callbacks start afresh: their best scores refer to the parent's checkpoints.
         progress.loop_callback.check_parent(saved.callbacks.get(f"{type(progress.loop_callback).__name__}-0"))
     parts.stopwatch.earlier = run.history.timing = saved.timing
     if run.already_finished:

@@ -1,4 +1,4 @@
-"""What a run says and leaves behind when it stops at a bad step."""
+"""Builds the error, and saves the batch, when a run stops at a bad step."""
 
 import math
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class BadSteps:
         return sums.means().get("loss", math.nan)
 
     def error(self, step: Block, batches: Sequence[OpenBatch], bad_weight: str | None) -> FloatingPointError:
-        """Call it with the state from before the step."""
+        """The error for a bad step. Roll the step back before calling this."""
         number = self._run.step + 1
         values = zip(self._learner.planner.reported_names, step.reported[-1].tolist(), strict=True)
         rates = ", ".join(f"{name.replace('_', ' ')} {value:.3g}" for name, value in values)
@@ -46,7 +46,8 @@ class BadSteps:
             sentences.append(f"{whose} step's batch is in {self._run.dir}/{name}.")
         except OSError as failure:
             sentences.append(f"The step's batch could not be written: {failure}")
-        if not any(divergence.LOWER_THE_RATE in sentence for sentence in sentences):  # Then every step would be bad.
+        # If the rate is too high, skipping cannot help: every step would be bad.
+        if not any(divergence.LOWER_THE_RATE in sentence for sentence in sentences):
             sentences.append(self._how_to_skip())
         return FloatingPointError(" ".join(sentences))
 
@@ -75,12 +76,12 @@ class BadSteps:
             cause = divergence.explain(self._built, self._objective, losses, batches)
         except Exception as error:  # Code that only works inside a trace must not hide the error that matters.
             cause = f"Running the batch again, to find the cause, raised {type(error).__name__}."
-        causes = self._built.hardware.team.gather(cause, "the cause of a bad step")  # Each may hold its own rows alone.
+        causes = self._built.hardware.team.gather(cause, "the cause of a bad step")  # A worker may see only its rows.
         return next((each for each in causes if not each.startswith(divergence.FOUND_NOTHING)), cause)
 
 
 def _arrays(batches: Sequence[OpenBatch]) -> dict[str, Any]:
-    """Named by their place in the batch, such as "batch/0/image". Text is stored as bytes, so nothing is pickled."""
+    """The batches as arrays named by path, such as "batch/0/image". Text is stored as bytes, to avoid pickling."""
     parts: dict[str, list[np.ndarray]] = {}
     for batch in batches:
         for path, leaf in keras.tree.flatten_with_path(batch.tensors):

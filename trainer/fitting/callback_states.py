@@ -1,4 +1,4 @@
-"""Which callback gets which state from a checkpoint."""
+"""Matches the callback states in a checkpoint to the run's callbacks."""
 
 import collections
 import copy
@@ -13,7 +13,7 @@ State = dict[str, Any]
 
 
 def keys(callbacks: Sequence[Callback]) -> list[str]:
-    """Each one's class and its rank within that, so that adding a callback of another class changes no key."""
+    """A "Class-index" key for each callback. Indices count per class, so adding another class changes no key."""
     counts: collections.Counter[str] = collections.Counter()
     found = []
     for callback in callbacks:
@@ -29,12 +29,12 @@ class CallbackStates:
         self._absent: list[tuple[str, State]] = []
 
     def check(self) -> None:
-        """Raises now what the first save would raise minutes from now."""
+        """Fails early if a callback's state cannot be saved."""
         for callback in self._by_key.values():
             encoding.check(callback.get_state(), f"{type(callback).__name__}.get_state()")
 
     def get_state(self) -> tuple[dict[str, State], list[tuple[str, State]]]:
-        """Those of the run's callbacks, and those of callbacks that it once had."""
+        """The states of the run's callbacks, and the saved states that no current callback claimed."""
         return {key: copy.deepcopy(callback.get_state()) for key, callback in self._by_key.items()}, self._absent
 
     def set_state(self, present: dict[str, State], absent: list[tuple[str, State]]) -> None:
@@ -55,7 +55,7 @@ class CallbackStates:
 
 
 def _owner(key: str, state: State, waiting: dict[str, Callback]) -> str | None:
-    """The one of the same rank if the state fits it, or else another of the class that says that it does."""
+    """The key of the callback that gets `state`: `key` if it fits, else one of its class whose `fits_state` agrees."""
     kind = key.rpartition("-")[0]
     of_kind = [other for other in waiting if other.rpartition("-")[0] == kind]
     if key in of_kind and waiting[key].fits_state(state):

@@ -1,4 +1,4 @@
-"""Puts the compiled training loop together, and chooses how it is compiled. A change of `trainable` does it again."""
+"""Assembles the compiled training loop and chooses its compile mode. This is repeated when `trainable` changes."""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -35,17 +35,17 @@ class CompiledLoop(NamedTuple):
     records: Columns[Records]
     updates: Sequence[Rehearsed]
     users_variables: dict[str, Any]
-    """The module's, and any others that the user's code touches, by their names in a checkpoint."""
+    """The module's variables, and any others that the user's code touches, by checkpoint name."""
     written: Sequence[Any]
-    """Those of them that `loss` may change."""
+    """The `users_variables` that `loss` may change."""
     backup: Backup
-    """Of those and the `Scheduled` values, from when the last step began."""
+    """The `written` variables and the `Scheduled` values, as of the start of the last step."""
 
 
 def compile_loop(
     setup: Setup, trace: Trace, optimizers: Optimizers, length: Length, scaling: LossScaling | None, rules: Rules
 ) -> CompiledLoop:
-    """In the module's scope."""
+    """Call it inside the module's strategy scope."""
     settings, built, groups = setup.settings, setup.built, optimizers.groups
     hardware, turns = built.hardware, settings.update or (None,)
     distinct_turns = list(dict.fromkeys(turns))
@@ -90,7 +90,7 @@ def blocks_of(step: TrainingStep | OwnStep, hardware: Hardware, trace: Trace, mo
 
 
 def users_variables(built: Built, optimizers: Optimizers, traces: Sequence[tf.Graph | None]) -> dict[str, Any]:
-    """Those of the module, and any others that the traces use."""
+    """The module's variables, and any others that the traces use, by checkpoint name."""
     found = built.variables()
     known = copies([*found.values(), *(each for group in optimizers.groups for each in group.state().values())])
     used = unique(variable for graph in traces for variable in graphs.variables(graph))
@@ -109,12 +109,12 @@ def _rehearsed(turn: Any, settings: Settings, built: Built, optimizers: Optimize
 
 
 def _keeps_slices(settings: Settings, built: Built, mode: str) -> bool:
-    """Whether a table's gradient may hold only the rows that were read."""
-    if any(map(callable, settings.update or ())):  # A user's arithmetic needs the table's shape.
+    """Whether an embedding table's gradient may stay sparse, as `IndexedSlices`."""
+    if any(map(callable, settings.update or ())):  # A user's update needs dense gradients.
         return False
     if built.hardware.always_xla:  # A TPU's all-reduce is dense.
         return False
-    return settings.accumulate == 1 or mode in ("eager", "graph")  # XLA has no variable that grows.
+    return settings.accumulate == 1 or mode in ("eager", "graph")  # XLA cannot resize a variable.
 
 
 def _mode(
@@ -132,7 +132,7 @@ def _mode(
         if trace.gathered:
             raise ValueError('XLA cannot compile an all_gather across these replicas. Use compile="graph".')
     if asked == "auto" and settings.accumulate > 1 and tables.outweigh_the_rest:
-        return "graph"  # Updates by row gain more than XLA would.
+        return "graph"  # Sparse updates gain more than XLA would.
     if asked == "auto" and not modes.prefers_xla(hardware, traces, has_branches):
         return "graph"
     return asked

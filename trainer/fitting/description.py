@@ -1,4 +1,4 @@
-"""A run in words: `run.settings`, and the lines that it starts with."""
+"""Describes a run: the contents of `run.settings`, and the messages printed at its start."""
 
 import math
 import shlex
@@ -70,7 +70,7 @@ def _shown(value: Any) -> Any:
 
 
 def branch(run: Run, parent: Any) -> str:
-    """A branch may change anything, so it gets no warning. But a setting that was left out by mistake must show."""
+    """A branch's opening message. It lists the changed settings, as one may have been left out by mistake."""
     changed = [each["setting"] for each in run.settings.get("changes", []) if each["step"] == run.step]
     return f"Branching from {parent}." + (f" These differ from its settings: {', '.join(changed)}." if changed else "")
 

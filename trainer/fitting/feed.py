@@ -1,4 +1,4 @@
-"""The training stream, with the batches that it has handed out and that no step has yet used up."""
+"""Wraps the training stream, and keeps each batch until its step is done, so that a step can be rerun."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ class Feed:
     def __init__(self, stream: Stream) -> None:
         self.stream = stream
         self._open: list[Page] = []  # The batches of a step that has begun, and is neither applied nor skipped.
-        self._waiting: list[Page] = []  # Those that are yet to run.
-        self._failed = False  # Whether the next step was begun, and taken back.
+        self._waiting: list[Page] = []  # Batches taken from the stream that have yet to run.
+        self._failed = False  # Whether the next step was already tried and rolled back.
 
     @property
     def open_count(self) -> int:
@@ -28,7 +28,7 @@ class Feed:
         return batches
 
     def next_page(self, limit: int) -> Page:
-        """It stays the next until `move_on`."""
+        """Returns up to `limit` batches without consuming them. `move_on` consumes them."""
         if not self._waiting:
             if not self._open:
                 self.stream.commit()
@@ -36,7 +36,7 @@ class Feed:
         return _part(self._waiting[0], 0, limit)
 
     def move_on(self, ran: int, used_up: int) -> None:
-        """`ran` batches of the next page have run, and the first `used_up` of them in steps that took effect."""
+        """Consumes `ran` batches of the next page. The first `used_up` of them belong to applied steps."""
         page, self._failed = self._waiting.pop(0), False
         if ran < page.count:
             self._waiting.insert(0, _part(page, ran, page.count))

@@ -46,7 +46,7 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str, is_tr
         except tf.errors.ResourceExhaustedError as error:
             raise out_of_memory.while_setting_up(setup.built) from error
         parts.run.is_trial = is_trial
-        parts.learner.share_state()  # Before the step is traced, as a loss may read its optimizer's count.
+        parts.learner.share_state()  # Before the step is traced, as a loss may read `optimizer.iterations`.
         try:
             startup.check(parts, start)
         except tf.errors.ResourceExhaustedError as error:
@@ -79,7 +79,7 @@ def _train(parts: Parts, checkpoints: Checkpoints | None, reporter: Reporter, si
             hooks.log_points()
         parts.setup.built.traits.end_run(parts.run.history)
         _tell_the_time(parts, reporter, is_paused=bool(signals.heard))
-        reporter.events.close()  # Before a signal that was held back ends the process.
+        reporter.events.close()  # Flush now: the deferred signal is about to end the process.
 
 
 def _tell_the_time(parts: Parts, reporter: Reporter, is_paused: bool) -> None:

@@ -1,4 +1,4 @@
-"""Calls the callbacks, and has every worker follow what they decide."""
+"""Calls the callbacks, and syncs their decisions across workers."""
 
 import contextlib
 import time
@@ -24,13 +24,13 @@ class Hooks:
         self._flags = parts.setup.built.trainable_flags()
         self._layers = parts.setup.built.layers
         self._flags_at_start = {key: value for key, value in (parts.trainable or {}).items() if "at_start" in key}
-        """As `on_start` last left them. They are saved beside the present ones."""
+        """The `trainable` flags as `on_start` last left them. They are saved beside the current flags."""
         self._flags_set_by: set[str] = set((parts.trainable or {}).get("set_by", ()))
         self._started: list[Callback] = []
         self._agreed_scale = self._run.rate_scale
 
     def following_steps(self) -> list[Callback]:
-        """Those for whose `on_step` a block must end."""
+        """The callbacks that override `on_step`. A block must end when one of them is due."""
         return [callback for callback in self._callbacks if overrides(callback, "on_step", Callback)]
 
     def due_after_step(self) -> list[Callback]:
@@ -46,7 +46,7 @@ class Hooks:
         self._agree()
 
     def log_points(self) -> None:
-        """Hands on the points that wait. TensorBoard comes last, so that an error in `on_log` doubles none there."""
+        """Sends pending points to `on_log`, then to TensorBoard, so a retry after an error logs none there twice."""
         progress = self._progress
         listeners = [callback for callback in self._callbacks if overrides(callback, "on_log", Callback)]
         if listeners and progress.points:
@@ -61,7 +61,7 @@ class Hooks:
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
-        """Calls `on_close` on leaving. One that raises stops no other, and hides no earlier error."""
+        """Calls every `on_close` on exit. One that raises neither skips the others nor hides an earlier error."""
         try:
             yield
         except BaseException as error:
@@ -86,7 +86,7 @@ class Hooks:
         after = self._flags.get_state()
         if hook == "on_start":
             if parts.trainable is not None and self._only_repeats_a_start(before, after):
-                self._flags.set_state(before)  # Later hooks have overruled it.
+                self._flags.set_state(before)  # Later hooks have since changed these flags, and they win.
                 return
             self._flags_at_start = {f"{kind}_at_start": frozen for kind, frozen in after.items()}
         if after != before and not self._run.already_finished:
@@ -94,7 +94,7 @@ class Hooks:
             parts.trainable = after | self._flags_at_start | {"set_by": sorted(self._flags_set_by)}
 
     def _only_repeats_a_start(self, before: dict[str, list[int]], after: dict[str, list[int]]) -> bool:
-        """Whether `on_start` has changed flags only to what they were at an earlier start. Else it begins a stage."""
+        """Whether `on_start` only set flags to the values it gave them at an earlier start, as on a plain resume."""
         for kind, frozen in after.items():
             changed = set(frozen) ^ set(before[kind])
             new = set(frozen) ^ set(self._flags_at_start.get(f"{kind}_at_start", frozen))
@@ -103,7 +103,7 @@ class Hooks:
         return True
 
     def _call_each(self, hook: str, callbacks: Sequence[Callback], step: int, *arguments: Any) -> None:
-        """`step` is the one that the hook is about."""
+        """`step` is the step that the hook reports on, which for `on_log` may be before `run.step`."""
         run = self._run
         for callback in callbacks:
             if hook == "on_start":
@@ -124,7 +124,7 @@ class Hooks:
                 self._reporter.console.say(f"{name} stopped the run after step {run.step}.")
 
     def _checks(self, hook: str, callback: Callback) -> contextlib.AbstractContextManager:
-        """Those for changes that the traced step would never see."""
+        """The checks that catch a hook making changes that the traced step would never see."""
         if hook == "on_end" or isinstance(callback, LoopCallback):
             return contextlib.nullcontext()
         learner = self._parts.learner
@@ -133,15 +133,15 @@ class Hooks:
 
     @contextlib.contextmanager
     def _calling(self, hook: str, callback: Callback, step: int) -> Iterator[None]:
-        """A hook draws the same from the global RNGs after a resume, and the model is in inference unless told."""
-        step = 0 if hook == "on_start" else step  # An unbroken run has only that start.
+        """Seeds the global RNGs, so that a hook is reproducible after a resume, and defaults to `training=False`."""
+        step = 0 if hook == "on_start" else step  # An uninterrupted run calls `on_start` only at step 0.
         keys = self._parts.setup.seed, step, zlib.crc32(f"{self._keys[id(callback)]}.{hook}".encode())
         layers = () if isinstance(callback, LoopCallback) else self._layers  # Keras's callbacks run as under Keras.
         with seeds.borrowed(*keys), inference_mode.by_default(only=layers) if layers else contextlib.nullcontext():
             yield
 
     def _agree(self) -> None:
-        """A callback may act on one worker alone, and all must follow."""
+        """Syncs stopping, the rate scale and kept checkpoints, as a callback may have acted on one worker only."""
         run, progress = self._run, self._progress
         answers = self._parts.team.gather(
             [run.stopped, [run.rate_scale, progress.rate_factors], run.kept_checkpoints], "a hook"
@@ -155,7 +155,7 @@ class Hooks:
     def _take_logged(self, hook: str, step: int) -> None:
         run = self._run
         logged, run.logged = run.logged, {}
-        if hook == "on_validation":  # Later callbacks may decide by these, so every worker needs them now.
+        if hook == "on_validation":  # Later callbacks may act on these values, so every worker needs them now.
             for theirs in reversed(self._parts.team.gather(logged, "a callback's on_validation")):
                 logged = logged | theirs
             self._add_to_row(logged)

@@ -1,4 +1,4 @@
-"""A module and its optimizers, as the host sees them: the state that steps change, and the loop that takes them."""
+"""The host's handle on a module and its optimizers: the training state, and the compiled loop that updates it."""
 
 import contextlib
 import math
@@ -29,7 +29,7 @@ from trainer.traced.spikes import Spikes
 from trainer.traced.update import Rules
 from trainer.weighted import Weighted, terms_of
 
-_LOSS_KEY = zlib.crc32(b"loss")  # Keeps its seeds apart from those of the data and the hooks.
+_LOSS_KEY = zlib.crc32(b"loss")  # Keeps the seeds for `loss` distinct from those for the data and the hooks.
 
 
 class Learner:
@@ -49,7 +49,7 @@ class Learner:
 
     @property
     def mode(self) -> str:
-        """How the usual step runs."""
+        """The compile mode of a full-size batch: "eager", "graph" or "xla"."""
         if self.blocks.mode == "auto" or self._built.hardware.always_xla:
             return "xla"
         return self.blocks.mode
@@ -84,12 +84,12 @@ class Learner:
         return found
 
     def names_of_averages(self) -> dict[str, str]:
-        """For each weight that has an average, the name of that."""
+        """Maps the checkpoint name of each averaged weight to that of its moving average."""
         names = {id(variable): name for name, variable in self.variables().items()}
         return {names[id(weight)]: names[id(average)] for weight, average in self.optimizers.averages()}
 
     def names_of_unchanging_weights(self) -> list[str]:
-        """Those that no step writes."""
+        """The checkpoint names of the weights that no step writes."""
         changed = [variable for group in self.optimizers.groups for variable in group.variables]
         changed += self._loop.written
         changed += [variable for update in self._loop.updates for variable in update.provisional]
@@ -98,7 +98,7 @@ class Learner:
         return [name for name, weight in weights.items() if id(weight.value) not in ids]
 
     def layer_points(self, records: Records, edges: np.ndarray, step: int) -> list[tuple[int, dict[str, float]]]:
-        """The steps after `step` that measured their layers, with the values. `edges` are their lines in `records`."""
+        """(step, layer statistics) for each measured step after `step`. `edges` is as in `Block`."""
         if self._meter is None:
             return []
         closing = records.layers[edges[1:] - 1]
@@ -117,7 +117,7 @@ class Learner:
             warn('XLA compiles again for each new shape of batch. Pad to a few fixed lengths, or use compile="auto".')
 
     def follow_trainable(self) -> None:
-        """After a hook has changed which weights train."""
+        """Retraces and recompiles after a hook has frozen or unfrozen weights."""
         eager = self._setup.settings.compile == "eager"
         self.trace = first_trace.of_loss(self._built, self._setup.objective, self._stream, True, eager)
         with self._built.hardware.scope():
@@ -126,13 +126,13 @@ class Learner:
         self.blocks.prepare(self._usual_page, self.planner.blank())
 
     def share_state(self, is_final: bool = False) -> None:
-        """Brings the optimizer that a compiled model brought up to date. Every worker must call it."""
+        """Syncs the training state into a compiled Keras model's own optimizer. Every worker must call it."""
         with self._built.hardware.scope():
             self.optimizers.share_state(is_final)
 
     @contextlib.contextmanager
     def seeded_for(self, step: int, batch: int) -> Iterator[None]:
-        """Eager code may draw from the global RNGs, and must get the same numbers when a batch is run again."""
+        """Seeds the global RNGs in eager mode, so that a batch that is rerun draws the same numbers."""
         if self.mode != "eager":
             yield
             return
@@ -144,7 +144,7 @@ class Learner:
         self._loop.backup.restore()
 
     def skip_step(self) -> None:
-        """As `take_back_step`, but the next step gets new random numbers, and the `Scheduled` values stay."""
+        """Like `take_back_step`, but keeps the advanced RNG state and the `Scheduled` values."""
         generators = [variable for variable in self._loop.written if is_seed(variable)]
         self._loop.backup.restore(but_not=[*generators, *(each.variable for each in self._built.scheduled.values())])
 
@@ -155,7 +155,7 @@ class Learner:
 
     @contextlib.contextmanager
     def averaged(self, may_be_changed: bool) -> Iterator[None]:
-        """Inside it the model has its averaged weights, unless it takes its own steps."""
+        """Swaps in the averaged weights for the duration, unless the model has its own `train_step`."""
         if self._built.traits.takes_own_steps:
             yield
             return
@@ -198,7 +198,7 @@ def make_learner(
     replace_schedule: bool = False,
     length: Length | None = None,
 ) -> Learner:
-    """`trainable` and `saved_names` are from a checkpoint. Flags go by position, so every layer is built first."""
+    """`trainable` and `saved_names` come from a checkpoint. Flags are positional, so all layers are built first."""
     settings, built, checks = setup.settings, setup.built, setup.checks
     length = length or length_of_run(settings, stream)
     if built.traits.takes_own_steps:

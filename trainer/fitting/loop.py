@@ -34,7 +34,7 @@ class Loop:
         self._bad_step_error: Exception | None = None
 
     def train(self) -> None:
-        """Until the run's end, a pause or an error. Each leaves a checkpoint."""
+        """Trains until the run ends, pauses or fails, and saves a checkpoint in each case."""
         self._console.start(self._run.step, self._parts.learner.length.steps)
         try:
             self._train_until_paused()
@@ -42,7 +42,7 @@ class Loop:
                 self._saver.save()
             self._saver.finish()
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and self._signals.heard:  # A second Ctrl-C does not wait.
+            if isinstance(error, KeyboardInterrupt) and self._signals.heard:  # A second Ctrl-C exits without saving.
                 raise
             is_on_all_hosts = error is self._bad_step_error or isinstance(error, InterruptedEverywhere)
             outcome = self._saver.rescue(not self._stepper.is_torn, is_on_all_hosts)
@@ -71,7 +71,7 @@ class Loop:
         saver.has_unsaved_work = not progress.is_done
         was_cut_short = progress.step_hooks_due or progress.epoch_ended or progress.row_is_open
         self._after_steps.catch_up()
-        is_new_branch = run.step > 0 and not self._parts.resumes  # From now on it must not need its parent.
+        is_new_branch = run.step > 0 and not self._parts.resumes  # Saved at once, to be independent of its parent.
         if is_new_branch or (was_cut_short and progress.is_at_a_kept_step):
             saver.save()
         paused = False
@@ -82,7 +82,7 @@ class Loop:
 
             now = time.monotonic()
             ours = [self._signals.heard, now - began >= max_seconds, now - saved_at >= (save_every.seconds or math.inf)]
-            answers = self._parts.team.gather(ours, "the end of a block")  # Anyone's signal, and the chief's clock.
+            answers = self._parts.team.gather(ours, "the end of a block")  # Any worker's signal; the chief's clock.
             self._signals.heard = self._signals.heard or max(heard for heard, _, _ in answers)
             _, out_of_time, time_to_save = answers[0]
             paused = bool(self._signals.heard) or out_of_time
@@ -133,7 +133,7 @@ class Loop:
         settings, step, learner = self._settings, self._run.step, self._parts.learner
         periods = [settings.steps_per_epoch, *(int(each.every or 0) for each in self._hooks.following_steps())]
         periods += [self._progress.validate_every.steps, intervals.parse(settings.checkpoint_every).steps]
-        if learner.trace.metrics or learner.scaling:  # A point must then read variables at its own step.
+        if learner.trace.metrics or learner.scaling:  # A log point reads these at its own step.
             periods.append(self._progress.log_every)
         ahead = [period - step % period for period in periods if period]
         if learner.length.max_steps:
@@ -147,7 +147,7 @@ class Loop:
         stopwatch.add("steps", max(seconds - block.input_seconds - block.compiling_seconds, 0))
 
     def _skip_or_raise(self, block: Block, seconds: float) -> None:
-        """For a block whose last step was bad."""
+        """Handles a block whose last step was bad."""
         run, progress, good_steps = self._run, self._progress, block.steps - 1
         bad_step = block.part(good_steps, block.steps)
         bad_steps = BadSteps(run, self._parts.setup, self._parts.learner)
@@ -164,7 +164,7 @@ class Loop:
         progress.bad_streak += 1
 
     def _count(self, block: Block, seconds: float) -> None:
-        """Adds a block's steps to the run, with the points that fall among them."""
+        """Adds a block's steps to the run's totals, and queues the log points that fall within it."""
         if not block.steps:
             return
         run, progress, period = self._run, self._progress, self._progress.log_every

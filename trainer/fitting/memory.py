@@ -22,10 +22,10 @@ _READ_NO_VALUES = {"Shape", "ShapeN", "Size", "Rank"}
 
 
 def estimate(setup: Setup, learner: Learner, stream: Stream, replicas: int | None = None) -> Memory:
-    """`replicas` is for a count other than the present one."""
+    """`replicas` overrides the current replica count."""
     built, settings = setup.built, setup.settings
     replicas = replicas or built.hardware.replicas
-    usual_rows = stream.batch_size if stream.length != 1 else None  # The next batch may be short, or one host's.
+    usual_rows = stream.batch_size if stream.length != 1 else None  # The next batch may be short, or one host's part.
     specs = tf.nest.map_structure(lambda leaf: _share_of(leaf, usual_rows, replicas), stream.peek())
     dense = [spec for spec in tf.nest.flatten(specs) if isinstance(spec, tf.TensorSpec) and spec.shape.rank]
     trained = unique(weight for group in learner.optimizers.groups for weight in group.variables)
@@ -34,7 +34,7 @@ def estimate(setup: Setup, learner: Learner, stream: Stream, replicas: int | Non
     return Memory(
         weights=_bytes(built.weights),
         slots=_bytes(slots) // (replicas if will_be_sharded else 1),
-        gradients=_bytes(trained) * (2 if settings.accumulate > 1 else 1),  # Their running sum, and one batch's.
+        gradients=_bytes(trained) * (2 if settings.accumulate > 1 else 1),  # The accumulated sum, plus one batch's.
         batch=_bytes(dense),
         activations=_activations(setup, trained, specs),
         rows=dense[0].shape[0] if dense else None,
@@ -56,13 +56,13 @@ def _share_of(leaf: Any, usual_rows: int | None, replicas: int) -> tf.TypeSpec:
 
 
 def _activations(setup: Setup, trained: list[Any], specs: Any) -> int | None:
-    """None where `loss` cannot be traced for one replica alone, as under compile="eager" it need not be."""
+    """Peak bytes of activations, or None if `loss` cannot be traced for one replica, as eager code may not be."""
 
     def forward_and_backward(batch: Any) -> None:
         with tf.GradientTape() as tape:
             sums = setup.objective.sums(batch, True)
             totals = [term.total for name in setup.losses for term in sums.get(name, [])]
-        if totals:  # A model with its own train_step has taken its gradients.
+        if totals:  # A model with its own train_step has already run its backward pass.
             tape.gradient(totals, list(map(raw, trained)))
 
     try:
@@ -75,7 +75,7 @@ def _activations(setup: Setup, trained: list[Any], specs: Any) -> int | None:
 
 def _peak(ops: list[tf.Operation], shapes_of_weights: set[tuple]) -> int:
     """The most bytes alive at once, if the ops run in order and each tensor is freed after its last use."""
-    buffers: dict[str, tf.Tensor] = {}  # For each tensor, the one whose memory it shares.
+    buffers: dict[str, tf.Tensor] = {}  # Maps each tensor to the tensor that owns its memory.
     born, last_used = {}, {}
     for index, op in enumerate(ops):
         for tensor in op.inputs if op.type not in _READ_NO_VALUES else ():
@@ -97,12 +97,12 @@ def _peak(ops: list[tf.Operation], shapes_of_weights: set[tuple]) -> int:
 
 
 def _is_a_weights_gradient(tensor: tf.Tensor, shapes_of_weights: set[tuple]) -> bool:
-    """Those are counted apart."""
+    """Weight gradients are counted separately from activations."""
     return not tensor.consumers() and tensor.shape.rank is not None and tuple(tensor.shape) in shapes_of_weights
 
 
 def _kept_by_loops(graph: tf.Graph, shapes_of_weights: set[tuple]) -> int:
-    """A loop, as in an RNN, keeps each iteration's values in lists for its backward pass."""
+    """Bytes that while loops, as in an RNN, stash from each iteration for the backward pass."""
     total = 0
     for op in graph.get_operations():
         if op.type == "EmptyTensorList":
@@ -120,6 +120,6 @@ def _count(values: Iterable[Any]) -> int:
 
 
 def _bytes(values: Iterable[Any]) -> int:
-    """On one replica. What has no known size counts as nothing."""
+    """The size on one replica. Values of unknown size count as 0."""
     parts = [value.local[0] if isinstance(value, Partitioned) else raw(value) for value in values]
     return sum(_count([part]) * part.dtype.size for part in parts if part.dtype not in (tf.resource, tf.variant))

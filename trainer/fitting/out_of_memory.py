@@ -1,4 +1,4 @@
-"""The error for a run that has run out of memory: what takes it, and how the same run can go on with less."""
+"""The out-of-memory error: what uses the memory, and which settings continue the same run with less."""
 
 from collections.abc import Iterator
 
@@ -11,7 +11,7 @@ from trainer.report import Memory
 
 
 class OutOfMemoryError(tf.errors.ResourceExhaustedError, MemoryError):
-    """Code that catches TensorFlow's error or Python's catches it too."""
+    """Can be caught as either TensorFlow's error or Python's."""
 
     def __init__(self, message: str) -> None:
         super().__init__(None, None, message)
@@ -23,11 +23,11 @@ class OutOfMemoryError(tf.errors.ResourceExhaustedError, MemoryError):
 def explained(parts: Parts, ending: str, in_training: bool) -> OutOfMemoryError:
     """`ending` says where the run stopped, and what was saved."""
     sentences = [f"Out of memory on {parts.setup.built.hardware}.", ending]
-    if not in_training:  # The step's figures would point the wrong way.
+    if not in_training:  # An estimate for the training step would mislead.
         return OutOfMemoryError(" ".join([*sentences, *_ways_out(parts, None)]))
     try:
         needs = memory.estimate(parts.setup, parts.learner, parts.feed.stream)
-    except Exception:  # The estimate may itself find no memory, and must not hide the error that matters.
+    except Exception:  # The estimate may run out of memory too, and must not hide the original error.
         needs = None
     if needs is not None:
         sentences.append(f"By its shapes, a training step takes {needs}.")
@@ -35,7 +35,7 @@ def explained(parts: Parts, ending: str, in_training: bool) -> OutOfMemoryError:
 
 
 def while_setting_up(built: Built) -> OutOfMemoryError:
-    """There is no step to estimate yet. What is made then is, above all, the optimizer's slots."""
+    """The error for the set-up, where there is no step to estimate and the optimizer's slots are the likely cause."""
     trained = sum(layer.trainable for layer in memory.layer_sizes(built))
     return OutOfMemoryError(
         f"Out of memory on {built.hardware} while the run was set up, so no step was taken. The optimizer keeps slots "
@@ -61,7 +61,7 @@ def _ways_out(parts: Parts, needs: Memory | None) -> Iterator[str]:
 
 
 def _with_smaller_batches(parts: Parts, size: int, factor: int) -> str:
-    """Each setting that counts batches grows by the factor."""
+    """Advice for a smaller batch size, with each setting that counts batches multiplied by `factor`."""
     settings = parts.settings
     if parts.setup.built.traits.takes_own_steps:
         return f"Try batch_size={size}. That changes the run, as a model with its own train_step cannot accumulate."

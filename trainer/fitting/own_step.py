@@ -1,6 +1,6 @@
 """Training a module that takes its own steps, as a Keras model with its own `train_step` does.
 
-Its optimizers train as they are, and nothing is cloned. `Built.variables` has their state, so this adds their rates.
+Its optimizers are used directly, not cloned. `Built.variables` has their state, so this adds only their rates.
 """
 
 import collections
@@ -73,7 +73,7 @@ class HeldOptimizers(Groups):
         self._held = held_optimizers(self._model)
         self._parts = held_parts(self._model)
         self._rate_variables = optimizer_internals.rate_variables(self._parts)
-        self._updates: dict[int, int] = {}  # For each part that is used, by its id: how many it makes in a step.
+        self._updates: dict[int, int] = {}  # Updates per step, by the id of each optimizer that the step uses.
         self._variables: dict[str, Any] = {}
         self._rewritten: set[int] = set()  # The ids of rates that the step assigns itself.
 
@@ -114,14 +114,14 @@ class HeldOptimizers(Groups):
         return self._variables
 
     def averages(self) -> list[tuple[Any, Any]]:
-        """`fit` puts these in place at its end. It validates on the weights themselves."""
+        """(weight, average) pairs, swapped in at the end of `fit`. Validation uses the raw weights."""
         return [pair for member in self.members if member.optimizer.built for pair in member.averages()]
 
     def follow_trainable(self) -> None:
-        """The step decides what it trains."""
+        """Does nothing: the model's `train_step` decides what it trains."""
 
     def share_state(self, is_final: bool = False) -> None:
-        """The model has it already."""
+        """Does nothing: the model's own optimizers are the ones that train."""
 
     def _sets_own_rate(self, part: keras.Optimizer) -> bool:
         return id(raw(optimizer_internals.own_rate(part))) in self._rewritten
@@ -136,7 +136,7 @@ class HeldOptimizers(Groups):
         return Group(key, optimizer, weights, members, reported[0])
 
     def _rates(self, part: keras.Optimizer) -> tuple[Rates, Rates]:
-        """What the plan holds, and what is reported. An optimizer reads its own schedule, at its own count."""
+        """(planned rates, reported rates). An optimizer with a Keras schedule evaluates it, so the plan holds 1."""
         own = optimizer_patterns.own_schedule(part)
         if not callable(own):
             rates = Rates(own if self._schedule is None else self._schedule, self._length)
@@ -151,7 +151,7 @@ class HeldOptimizers(Groups):
 
 
 def traced(setup: Setup, stream: Stream, trainable: Any, length: Length) -> tuple[Trace, Any]:
-    """The step's first trace, which builds its optimizers, and those. `trainable` are flags from a checkpoint."""
+    """Traces the step, which builds its optimizers, and returns both. `trainable` comes from a checkpoint."""
     optimizers = HeldOptimizers(setup, length)
     with optimizers.watching():
         trace = setup.trace(stream, training=True, watched=True)
@@ -165,7 +165,7 @@ def traced(setup: Setup, stream: Stream, trainable: Any, length: Length) -> tupl
 
 
 def compile_loop(setup: Setup, trace: Trace, optimizers: Any, length: Length) -> CompiledLoop:
-    """In the module's scope. No step is skipped or taken back, so nothing is backed up."""
+    """Call it inside the module's strategy scope. No step is skipped or rolled back, so the backup is empty."""
     built, hardware, mode = setup.built, setup.built.hardware, setup.settings.compile
     variables = users_variables(built, optimizers, [trace.graph])
     known = copies(optimizers.variables().values())

@@ -43,7 +43,7 @@ class Parts:
     trainable: dict[str, Any] | None = None
     """The layers' and weights' `trainable` flags, if a hook has changed them."""
     final: dict[str, Any] = attrs.Factory(dict)
-    """For a run that was found finished, what its `on_end` changed when it did finish."""
+    """For a run that had already finished: the variables that `on_end` changed at the time."""
     scored: dict[str, Any] = attrs.Factory(dict)
     """At a kept step, the weights that were validated, where a hook has changed them since."""
     identity: dict[str, Any]
@@ -67,14 +67,14 @@ class Parts:
 
     @property
     def state_is_on_several_hosts(self) -> bool:
-        """Then no host can write a checkpoint without the others."""
+        """If so, all hosts must take part in writing a checkpoint."""
         if len(self.team.names) == 1:
             return False
         is_sharded = any(isinstance(variable, Partitioned) for variable in self.learner.variables().values())
         return is_sharded or self.feed.stream.state_is_local
 
     def snapshot(self) -> dict[str, Any]:
-        """The entries of the state that a hook or a validation can change. A variable is copied only when written."""
+        """The state entries that a hook or a validation can change. Variable values are copy-on-write."""
         callbacks, absent_callbacks = self.callback_states.get_state()
         return {
             "variables": {name: _value(variable) for name, variable in self.learner.variables().items()},
@@ -89,7 +89,7 @@ class Parts:
         }
 
     def state(self, snapshot: dict[str, Any] | None = None) -> format.Saved:
-        """As it is now, or as it was at a snapshot of this step."""
+        """The run's state, either now or as of a `snapshot` taken at this step."""
         built, planner = self.setup.built, self.learner.planner
         moment = max(self.run.step, 1), self.progress.step_epoch
         return format.Saved(
@@ -108,7 +108,7 @@ class Parts:
         )
 
     def follow_trainable(self) -> None:
-        """After a hook has changed which weights train."""
+        """Rebuilds the step and the evaluators after a hook has frozen or unfrozen weights."""
         with self.stopwatch.measuring("compiling"):
             self.learner.follow_trainable()
             for split, old in self.evaluators.items():  # A frozen weight has no penalty, in validation too.
@@ -118,7 +118,7 @@ class Parts:
         self.unmoved.watch(self.learner.optimizers.groups)
 
     def variable_bytes(self, names: Iterable[str] | None = None) -> int:
-        """What those variables, or all, take in a checkpoint."""
+        """The checkpoint size of the named variables, or of all."""
         named = self.learner.variables()
         chosen = named.values() if names is None else map(named.__getitem__, names)
         return sum(variable.shape.num_elements() * raw(variable).dtype.size for variable in chosen)
@@ -136,7 +136,7 @@ class Parts:
         run.history.settings = settings
 
     def changes_since(self, saved: format.Saved) -> list[str]:
-        ignored = ("devices", "compile mode") if self.progress.is_done else ()  # A finished run opens anywhere.
+        ignored = ("devices", "compile mode") if self.progress.is_done else ()  # A finished run opens on any device.
         now = {name: value for name, value in self.circumstances.items() if name not in ignored}
         planner = self.learner.planner
         return comparison.changes(saved, now, planner.rates, planner.scheduled, self.learner.variables())

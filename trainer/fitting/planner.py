@@ -21,21 +21,21 @@ class Planner:
         length: Length,
         measure_every: Sequence[int] = (),
     ) -> None:
-        """`turns` has the number of the update for each step of a round. `measure_every` is for `LayerStats`."""
+        """`turns` has the update's index for each step of the `update=` cycle. `measure_every` is for `LayerStats`."""
         self._applied = [member.rates for group in groups for member in group.members]
         self._turns, self._measure_every = np.array(turns), measure_every
         self.rates = {group.tag("learning_rate"): group.rates for group in groups}
         self.scheduled = {name: Rates(each.schedule, length, name=name) for name, each in scheduled.items()}
         self.columns = Columns(Plan(None, None, None, None, len(self._applied), len(self.scheduled)))
         self.min_rate = 0.0
-        """`rate_scale` takes no rate below this. A schedule itself may."""
+        """The floor for rates lowered by `rate_scale`. A schedule itself may go below it."""
 
     @property
     def reported_names(self) -> list[str]:
         return [*self.rates, *self.scheduled]
 
     def check(self) -> None:
-        """Raises now what a schedule would raise later."""
+        """Fails early if a schedule would raise later in the run."""
         for schedule in self._schedules():
             schedule.check()
 
@@ -45,7 +45,7 @@ class Planner:
     def plan(
         self, steps: np.ndarray, opens: np.ndarray, closes: np.ndarray, epoch: int, rate_scale: float
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Given each batch's step: the table for the device, and each batch's values of `reported_names`."""
+        """Returns the plan table for the device, and each batch's values of `reported_names`."""
         first, count = int(steps[0]), int(steps[-1] - steps[0]) + 1
         values = {id(each): each.block(first, count, epoch)[steps - first] for each in self._schedules()}
 
@@ -59,7 +59,7 @@ class Planner:
         scheduled = table(list(self.scheduled.values()))
         turns = self._turns[steps % len(self._turns)]
         measures = np.zeros(len(steps), bool)
-        for every in self._measure_every:  # A whole round of turns, so that each optimizer's layers are measured.
+        for every in self._measure_every:  # Measure a whole cycle of turns, to cover each optimizer's layers.
             measures |= -(steps + 1) % every < len(self._turns)
         plan = Plan(opens, closes, turns, measures, scaled(self._applied), scheduled)
         reported = np.concatenate([scaled(list(self.rates.values())), scheduled], axis=1)

@@ -1,4 +1,4 @@
-"""`Trainer.check`: what would stop a module on hardware that need not be here.
+"""`Trainer.check`: finds what would stop a module on the target hardware, without needing that hardware.
 
 The module is set up on a CPU, where XLA stands in for the accelerator's compiler. For a TPU it is then set up again
 under TensorFlow's own TPUStrategy, and the whole step is traced as `fit` would trace it.

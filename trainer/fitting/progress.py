@@ -36,9 +36,9 @@ class Progress:
     epoch_ended: bool = False
     """Whether an epoch has ended and `on_epoch_end` is still to run."""
     points: list[tuple[int, dict[str, float]]] = attrs.Factory(list)
-    """Each with its step, and named as in the history. They wait here until the hooks of their step have run."""
+    """Pending (step, values) log points, named as in the history. They are sent once their step's hooks have run."""
     bad_streak: int = 0
-    """The bad steps in a row that were skipped just now."""
+    """How many consecutive bad steps have just been skipped."""
     rate_factors: dict[str, float] = attrs.Factory(dict)
     """What each class of callback has contributed to `run.rate_scale`."""
 
@@ -130,7 +130,7 @@ def new_progress(
     directory: RunDirectory,
     history: History,
 ) -> Progress:
-    """That of a run at step 0."""
+    """The progress of a run at step 0."""
     settings, length = setup.settings, learner.length
     tally = Tally(learner, setup.built.hardware, may_skip=settings.max_bad_steps > 0)
     names = [*learner.layout.names, *tally.results()]

@@ -16,7 +16,7 @@ from trainer.setup import Setup
 
 
 def run(settings: Settings, module: Module, hardware: Hardware, rates: np.ndarray) -> RangeTest:
-    # Under the constant schedule 1, the factor that a callback could set is the rate itself.
+    # With a constant schedule of 1, `rate_scale` is the learning rate itself.
     settings = settings.changed(schedule=1.0, max_steps=len(rates), spike_factor=None)
     with Setup(settings, built.stand_in(module), hardware, built.seed_of(module, settings.seed), trains=True) as setup:
         stream = setup.stream("train", training=True)

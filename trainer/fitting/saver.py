@@ -25,7 +25,7 @@ class Saver:
         self._checkpoints, self._flush_logs = checkpoints, flush_logs
         self._needs_all_hosts = parts.state_is_on_several_hosts
         self._writes = checkpoints is not None and (self._team.is_chief or self._needs_all_hosts)
-        # A weight may be meant to hold inf, as a mask does. One that is trained may not.
+        # A non-trainable weight may hold inf on purpose, as a mask does.
         self._healthy = [weight for weight in self._run.weights if weight.trainable or variables.is_finite(weight)]
         self._snapshot: dict[str, Any] | None = None
         self._spare: format.Saved | None = None
@@ -52,13 +52,13 @@ class Saver:
         self.has_unsaved_work = False
 
     def keep_spare(self) -> None:
-        """Now and then holds the whole state in memory, for a step that may raise when it is half done."""
+        """Periodically copies the state in memory, to be saved if a later step raises half-way."""
         began = time.monotonic()
         if began < self._next_spare_at or self.first_bad_weight():
             return
         self._spare = self._parts.state()
         size = self._parts.variable_bytes()
-        cost = time.monotonic() - began + size / _COPIED_BYTES_A_SECOND  # The next step copies what it writes.
+        cost = time.monotonic() - began + size / _COPIED_BYTES_A_SECOND  # Plus the next step's copy-on-write.
         self._next_spare_at = began + cost / _SPARE_SHARE_OF_TIME
         if size > _SPARE_MOST_BYTES:
             self._spare, self._next_spare_at = None, math.inf
@@ -68,15 +68,15 @@ class Saver:
             self._checkpoints.poll()
 
     def finish(self) -> None:
-        """Returns when the last checkpoint is whole."""
+        """Blocks until the last checkpoint is fully written."""
         if self._checkpoints:
             with self._parts.stopwatch.measuring("checkpoints"):
                 self._checkpoints.wait()
-                self._team.gather(None, "the last checkpoint")  # A worker that left would end the chief in mid-save.
+                self._team.gather(None, "the last checkpoint")  # A worker's exit would kill the chief mid-save.
 
     @contextlib.contextmanager
     def redone_after_an_error(self, doing: str) -> Iterator[None]:
-        """If the body raises, the state from before it is the one that is saved, so a resumed run does it again."""
+        """If the body raises, `rescue` saves the state from before it, so that a resumed run repeats the body."""
         usual, self.doing = self.doing, doing
         if self._writes:
             self._snapshot = self._parts.snapshot()
@@ -85,7 +85,7 @@ class Saver:
 
     @contextlib.contextmanager
     def keeping_the_final_model(self) -> Iterator[None]:
-        """Puts the averaged weights in place for `on_end`. What that changes goes into the last checkpoint."""
+        """Swaps in the averaged weights for `on_end`, and adds what that hook changes to the last checkpoint."""
         parts, named = self._parts, self._parts.setup.built.variables()
         snapshot = parts.snapshot() if self._writes and self._run.callbacks else None
         parts.learner.take_averages()
@@ -106,7 +106,7 @@ class Saver:
                 self.finish()
 
     def rescue(self, is_whole: bool, is_on_all_hosts: bool) -> str:
-        """Saves what can be saved after an error, and returns a sentence on where the run can go on from."""
+        """Saves what it can after an error, and returns a sentence that says where the run can resume."""
         if not self._checkpoints:
             with contextlib.suppress(OSError):
                 self._write_history()
@@ -141,7 +141,7 @@ class Saver:
             self._checkpoints.save(saved.loop.step, format.to_disk(saved), kept)
 
     def _write_history(self) -> None:
-        """In place of a checkpoint, so that `History.load` has something to read."""
+        """Writes the history when checkpoints are off, so that `History.load` still works."""
         history, timing = self._run.history, self._parts.stopwatch.totals()
         fields = {"history": history.history, "steps": history.steps, "epoch": history.epoch, "timing": timing}
         self._run.write_file(format.HISTORY_FILE, lambda path: format.write_history(path, fields))

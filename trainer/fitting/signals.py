@@ -14,7 +14,7 @@ from trainer.backend import exits, slurm
 from trainer.backend.workers import Team
 
 _DEFERRED = [getattr(signal, name) for name in ("SIGINT", "SIGTERM", "SIGHUP") if hasattr(signal, name)]
-_PATIENCE = 2.0  # Seconds for which a run that has had a signal still waits for its input.
+_PATIENCE = 2.0  # Seconds to keep waiting for input after a signal.
 _CHIEF_SECONDS = 120  # How long the other workers of a Slurm job wait for the chief to save and requeue.
 _replaced: list[dict[int, Any]] = []  # The script's own handlers, for each `fit` that is running, outermost first.
 
@@ -24,9 +24,9 @@ class Interrupted(Exception):
 
 
 class Signals:
-    """Inside this context a signal only sets `heard`. On leaving, it goes to the script's handler, or takes effect.
+    """Inside this context a signal only sets `heard`. On exit it is re-raised under the original handler.
 
-    `can_resume` says whether the same script would go on from this run's checkpoint.
+    `can_resume` says whether rerunning the same script would resume from this run's checkpoint.
     """
 
     def __init__(self, team: Team | None = None, can_resume: bool = False) -> None:
@@ -36,7 +36,7 @@ class Signals:
         self._starting, self._stack = contextlib.ExitStack(), contextlib.ExitStack()
 
     def while_starting(self) -> contextlib.ExitStack:
-        """A context for the set-up. There SIGTERM takes effect at once, but a preempted Slurm job is still requeued."""
+        """A context for the set-up, in which SIGTERM exits at once but still requeues a preempted Slurm job."""
         if slurm.is_in_job() and signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             self._starting.enter_context(_handling([signal.SIGTERM], self._end_start_up))
         return self._starting
@@ -61,7 +61,7 @@ class Signals:
         self.heard = self.heard or number
 
     def while_waiting(self) -> None:
-        """For an input that may have stalled for good."""
+        """Called while waiting for input. After a signal it soon raises `Interrupted`, as the input may be stalled."""
         if not self.heard:
             return
         self._waiting_since = self._waiting_since or time.monotonic()
@@ -77,12 +77,13 @@ class Signals:
             with contextlib.suppress(OSError, ValueError, AttributeError):  # It may be closed, broken or None.
                 sys.stdout.flush()
             signal.raise_signal(self.heard)
-            # The script's handler returned, or this is PID 1. Returning would pass the run off as finished.
+            # The script's handler returned, or this is PID 1. A normal return would make the run look finished.
             raise SystemExit(exits.code_for(self.heard)) from None
 
     def _requeue(self, has_trained: bool) -> None:
         if not self._team.is_chief:
-            self._team.wait_for_chief_to_exit(_CHIEF_SECONDS)  # `srun --kill-on-bad-exit` would kill it as we exit.
+            # Exiting first would make `srun --kill-on-bad-exit` kill the chief.
+            self._team.wait_for_chief_to_exit(_CHIEF_SECONDS)
         elif outcome := slurm.requeue_if_cut_short(self.heard == signal.SIGUSR1, self._can_resume, has_trained):
             with contextlib.suppress(OSError, ValueError):
                 print(outcome, file=sys.stderr, flush=True)

@@ -17,7 +17,7 @@ from trainer.settings import DEFAULT_OPTIMIZER
 
 
 def check(parts: Parts, origin: Origin) -> None:
-    """Also traces and compiles the step, as some faults show only then."""
+    """Runs the last checks. It also traces and compiles the step, as some faults show only then."""
     setup, settings, learner, progress = parts.setup, parts.settings, parts.learner, parts.progress
     checks = setup.checks
     if origin.is_branch and progress.is_last_step:
@@ -62,11 +62,11 @@ def open_directory(parts: Parts, store: Checkpoints | None) -> None:
     parts.directory.write_settings(parts.run.settings)
     if store is not None:
         _check_room(parts, store.room())
-        adapted.tables(parts.run.module)  # What cannot be saved raises now, and not at the first checkpoint.
+        adapted.tables(parts.run.module)  # Fails now, not at the first checkpoint, if a vocabulary cannot be saved.
 
 
 def _check_room(parts: Parts, room: float) -> None:
-    """A checkpoint is deleted only once the next is whole. Frozen weights are stored once."""
+    """Checks disk space. A checkpoint is deleted only after the next is written; frozen weights are stored once."""
     learner, settings = parts.learner, parts.settings
     frozen = parts.variable_bytes(learner.names_of_unchanging_weights())
     each = parts.variable_bytes() - frozen
@@ -83,7 +83,7 @@ def _check_room(parts: Parts, room: float) -> None:
     )
     if saves or frozen + each > room:
         raise OSError(message)
-    warn(message)  # The run may end before it has saved so often.
+    warn(message)  # The run may end before it writes that many checkpoints.
 
 
 def open_logs(parts: Parts, reporter: Reporter) -> None:

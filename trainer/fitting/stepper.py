@@ -1,4 +1,4 @@
-"""Feeds the compiled loop, and always comes to rest between two steps, whatever goes wrong."""
+"""Feeds the compiled loop, and always stops at a step boundary, even after an error."""
 
 from typing import NamedTuple
 
@@ -14,7 +14,7 @@ from trainer.traced.columns import Records
 
 
 class Block(NamedTuple):
-    """Whole steps, with a line for each of their batches."""
+    """The results of consecutive whole steps, with one line per batch."""
 
     records: Records
     reported: np.ndarray
@@ -78,7 +78,7 @@ class Stepper:
                 break
             its_lines = self._run(job, step + done)
             ran, last = len(its_lines), columns.unpack(its_lines[-1])
-            runs_again = bool(last.again)  # The device asks for that, as after a float16 overflow.
+            runs_again = bool(last.again)  # The step asks for a rerun, as after a float16 overflow.
             is_bad = bool(last.bad) and not runs_again
             ends = np.flatnonzero(job.closes[:ran]) + 1
             good_ends = ends[:-1] if is_bad or runs_again else ends
@@ -117,13 +117,13 @@ class Stepper:
         self.feed.drop_open_step()
 
     def take_back(self) -> None:
-        """As if the step that is open had not begun."""
+        """Rolls back the unfinished step, and requeues its batches."""
         if self.feed.open_count:
             self._learner.take_back_step()
         self.feed.take_back_open_step()
 
     def _next_job(self, step: int, count: int, epoch: int, rate_scale: float) -> _Job:
-        """With the batches of no more than `count` steps."""
+        """Takes and plans the next page, which holds the batches of at most `count` steps."""
         opened = self.feed.open_count
         most = 1 if self._learner.mode == "eager" else CAPACITY  # Eager code gets its RNGs seeded for each batch.
         page = self.feed.next_page(min(count * self._accumulate - opened, most))
@@ -133,7 +133,7 @@ class Stepper:
         if self._epochs_are_passes and page.ends_pass:
             closes[-1] = True  # An epoch's last step takes what is left.
         plan, reported = self._learner.planner.plan(step + steps, places == 0, closes, epoch, rate_scale)
-        self._learner.blocks.function(page, plan)  # A trace that fails has run nothing.
+        self._learner.blocks.function(page, plan)  # Trace here, where a failure leaves the variables untouched.
         return _Job(page, closes, plan, reported)
 
     def _run(self, job: _Job, step: int) -> np.ndarray:

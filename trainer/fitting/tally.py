@@ -1,4 +1,4 @@
-"""What the steps have reported: since the last row of the history, and since the last point in TensorBoard."""
+"""Running totals of the steps' results, since the last history row and since the last TensorBoard point."""
 
 import collections
 import math
@@ -21,19 +21,19 @@ class Tally:
         self._tokens_column = layout.size + layout.places[groups[0].loss][0] if learner.counts_tokens else None
         self.row, self._point = totals.Totals(layout.places), totals.Totals(layout.places)
         self.rates: dict[str, float] = {}
-        """Those of the last step, and its `Scheduled` values."""
+        """The last step's learning rates and `Scheduled` values."""
         self.last_results: dict[str, float] = {}
         """The Keras metrics of the last row that ended."""
         self._norms: dict[str, float] = {}
-        """Each optimizer's last one since the last point."""
+        """Each optimizer's latest gradient norm since the last point."""
         self._skipped = 0
         self._has_steps = False
         """Whether a step was taken since the last point."""
         self._timed: dict[str, float] = collections.defaultdict(float)
-        """What this process has counted since the last point."""
+        """Counts and seconds since the last point, for throughput. They are not saved."""
 
     def add(self, block: Block, seconds: float, input_seconds: float) -> None:
-        """A block that ends badly has skipped its last step."""
+        """Adds a block's results. If it ends badly, the sums of its last, skipped step are left out."""
         records = block.records
         counted = block.edges[-2] if block.ends_badly else block.edges[-1]
         self.row.add(records.sums[:counted])

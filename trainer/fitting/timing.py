@@ -1,4 +1,4 @@
-"""Where a run's time goes, and what to do where one part takes most of it."""
+"""Measures where a run's time goes, and gives advice when one part dominates."""
 
 import collections
 import contextlib
@@ -6,7 +6,7 @@ import time
 from collections.abc import Iterator
 
 PARTS = ("compiling", "steps", "input", "validation", "hooks", "checkpoints")
-_LEAST_SECONDS = 1.0  # Less is not worth mending.
+_LEAST_SECONDS = 1.0  # Shorter times get no advice.
 _ADVICE = {
     "input": "The steps mostly wait for input. Give slow maps num_parallel_calls, cache() what is the same in every "
     "epoch, or give the loader more workers.",
@@ -18,11 +18,11 @@ _ADVICE = {
 
 
 class Stopwatch:
-    """No result depends on it."""
+    """Wall-clock time by part of the run. No training result depends on it."""
 
     def __init__(self) -> None:
         self.earlier: dict[str, float] = {}
-        """The seconds of the run's earlier starts, as far as its checkpoint has them."""
+        """Seconds by part from before the last resume, as saved in the checkpoint."""
         self.by_callback: dict[str, float] = collections.defaultdict(float)
         self._began = time.monotonic()
         self._seconds = dict.fromkeys(PARTS, 0.0)
@@ -33,7 +33,7 @@ class Stopwatch:
 
     @contextlib.contextmanager
     def measuring(self, part: str) -> Iterator[None]:
-        """What is added to other parts meanwhile is left out."""
+        """Times the body, minus any time that is added to other parts meanwhile."""
         began, counted = time.monotonic(), sum(self._seconds.values())
         try:
             yield
@@ -41,7 +41,7 @@ class Stopwatch:
             self.add(part, max(time.monotonic() - began - (sum(self._seconds.values()) - counted), 0))
 
     def end_start_up(self) -> None:
-        """What a run pays only once gets no advice."""
+        """Marks the end of the start-up, whose one-time costs are left out of the advice."""
         self._start_up = dict(self._seconds)
 
     def totals(self) -> dict[str, float]:
@@ -71,7 +71,7 @@ class Stopwatch:
 
 
 def _straggler(workers: dict[str, dict[str, float]]) -> str:
-    """The others' wait for it counts as steps, so only the parts that a worker does alone can tell."""
+    """Names a slow worker, if any. Waiting for it counts as step time, so only input and hook times can reveal it."""
     for part in ("input", "hooks"):
         own = {name: seconds[part] for name, seconds in workers.items()}
         slowest, *others = sorted(own, key=own.__getitem__, reverse=True)
