@@ -40,7 +40,7 @@ def load_tables(module: Any, saved: dict[str, Any], warns: bool = True) -> None:
 
 @contextlib.contextmanager
 def preserved(module: Any) -> Iterator[None]:
-    """Undoes any `adapt` of layers that were adapted before."""
+    """On exit, undoes any new `adapt` of layers that were already adapted."""
     own_tables = tables(module)
     try:
         with variables.Backup(weight for layer in normalizations(module) for weight in layer.weights):
@@ -51,7 +51,7 @@ def preserved(module: Any) -> Iterator[None]:
 
 
 def _words(vocabulary: np.ndarray) -> np.ndarray:
-    """Keras knows its special tokens only as text. Words that are no UTF-8 stay bytes."""
+    """Decodes the vocabulary, as Keras recognizes its special tokens only as str. Invalid UTF-8 stays bytes."""
     words = vocabulary.copy()
     if words.dtype == object:
         for index, word in enumerate(words):
@@ -61,7 +61,7 @@ def _words(vocabulary: np.ndarray) -> np.ndarray:
 
 
 def input_shapes(module: Any) -> dict[str, list[int | None]]:
-    """A `Normalization` has no weights to load until it knows its input's shape."""
+    """The input shape of each built `Normalization`, without which it cannot create the weights to load."""
     layers = _layers(module, keras.layers.Normalization)
     return {name: internals.built_shape(layer) for name, layer in layers if layer.built}
 
@@ -73,7 +73,7 @@ def load_input_shapes(module: Any, saved: dict[str, list[int | None]]) -> None:
 
 
 def awaits_adapt(module: Any, saved_variables: Container[str]) -> bool:
-    """Whether an attribute is a `Normalization` that has weights in a checkpoint, and no shape to make them from."""
+    """Whether the checkpoint has weights for a `Normalization` attribute that is not built yet."""
     layers = _layers(module, keras.layers.Normalization)
     unbuilt = [name.partition("/")[0] for name, layer in layers if not layer.built]
     return any(f"attributes/{attribute}/0" in saved_variables for attribute in unbuilt)
@@ -85,7 +85,7 @@ def normalizations(module: Any) -> list[Any]:
 
 
 def finalize(module: Any) -> None:
-    """Call it after assigning weights, as a `Normalization` computes with copies of its own."""
+    """Call it after assigning weights: a `Normalization` caches its mean and variance outside its variables."""
     for layer in normalizations(module):
         layer.finalize_state()
 

@@ -19,24 +19,24 @@ _SETTLING_LAGS = 3  # A moving statistic has forgotten 95% of its initial value 
 
 
 class Averages:
-    """The extra averages of one `Group`. They outlive a change of `trainable`."""
+    """The extra averages of one `Group`. They survive freezing and unfreezing."""
 
     def __init__(
         self, name: str, models: Sequence[keras.Model], choose: Callable[[Any], keras.Optimizer], accumulate: int
     ) -> None:
-        """`choose` gives a weight's optimizer, as the user made it."""
+        """`choose` maps a weight to the user's optimizer for it."""
         self._name, self._choose, self._accumulate = name, choose, accumulate
         self._weights = unique(weight for model in models for weight in model.weights)
         self._places = {id(weight): place for place, weight in enumerate(self._weights)}
         layers = unique(layer for model in models for layer in internals.all_layers(model))
         normalizations = [each for each in layers if isinstance(each, keras.layers.BatchNormalization) and each.built]
         self._normalizations = {id(weight): layer for layer in normalizations for weight in _statistics(layer)}
-        self._averages: dict[int, tf.Variable] = {}  # By the weight's place.
+        self._averages: dict[int, tf.Variable] = {}  # By the weight's index in `_weights`.
         self._schedule_free: dict[int, keras.Optimizer] = {}
-        self._steps: Any = None  # While it is 0 the averages mean nothing, as after a checkpoint that lacked them.
+        self._steps: Any = None  # While it is 0 the averages are invalid, as after loading a checkpoint without them.
 
     def variables(self) -> dict[str, Any]:
-        """Under their names in a checkpoint."""
+        """The variables by checkpoint name."""
         found = {f"{self._name}/{place}": average for place, average in sorted(self._averages.items())}
         return found if self._steps is None else found | {f"{self._name}/steps": self._steps}
 
@@ -47,13 +47,13 @@ class Averages:
         return [(self._weights[place], average) for place, average in sorted(self._averages.items())]
 
     def expect(self, saved_names: Collection[str]) -> None:
-        """Makes the variables that a checkpoint is about to fill. Call `follow` afterwards."""
+        """Creates the averages that the checkpoint to be loaded has. Call `follow` afterwards."""
         for place, weight in enumerate(self._weights):
             if f"{self._name}/{place}" in saved_names:
                 self._add(weight)
 
     def follow(self, members: Sequence[Member], old_members: Sequence[Member] = ()) -> None:
-        """Takes over the averages of weights that were just frozen, and hands back those of thawed ones."""
+        """Takes over the averages of newly frozen weights, and returns those of unfrozen ones to their optimizer."""
         trained = {id(weight) for member in members for weight in member.variables}
         for weight, average in (pair for member in old_members for pair in member.averages()):
             if id(weight) not in trained:
@@ -83,7 +83,7 @@ class Averages:
                 self._keep(weight, id(weight) in self._schedule_free)
 
     def update(self) -> None:
-        """Traced, after the optimizer's update."""
+        """Updates the averages inside the trace, after the optimizer's update."""
         if self._steps is None:
             return
         steps = read(self._steps)
@@ -104,7 +104,7 @@ class Averages:
         """The momentum of a weight's average, and the warm-up steps in which the average only copies the weight.
 
         An average with momentum m lags by m / (1 - m) steps. A moving statistic lags already, and is measured one
-        step before the weights that it goes with. Its average adds what is missing to the lag of the weights'.
+        step before the matching weights. Its average adds just enough lag to match the weights' average.
         """
         layer = self._normalizations.get(id(weight))
         optimizer = self._choose(weight if layer is None else layer.weights[0])
@@ -118,7 +118,7 @@ class Averages:
         return missing / (1 + missing), int(_SETTLING_LAGS * own_lag)
 
     def _keep(self, weight: Any, is_averaged: bool) -> None:
-        """Adds or drops an average. A stale one, as from another optimizer's checkpoint, would hide all training."""
+        """Adds or drops an average. A stale one, as from another optimizer's checkpoint, would mask trained weights."""
         if is_averaged:
             self._add(weight)
         else:

@@ -1,4 +1,4 @@
-"""Calls a module's `build` on its devices, and keeps the record of that on the module."""
+"""Calls a module's `build` in its strategy scope, and stores the resulting `Built` on the module."""
 
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -38,11 +38,11 @@ class Past:
     first_rows: list[list[int]] = attrs.Factory(list)
     """Checksums of the first rows that it was trained on, if `data` drew random numbers."""
     predictions: int = 0
-    """The calls of `predict` so far, each of which draws other random numbers."""
+    """The number of `predict` calls so far, so that each call gets its own random numbers."""
     chosen_checkpoint: str | None = None
     """The checkpoint that `restore` was asked for by name or step, until the module trains again."""
     trainable: dict[str, list[int]] | None = None
-    """The flags that hooks had set in the run that it was loaded from, until it trains again."""
+    """The `trainable` flags that hooks set in the run that the module was loaded from, until it trains again."""
 
 
 @attrs.define(eq=False)
@@ -57,10 +57,10 @@ class Built:
     traced: dict = attrs.Factory(dict)
     """A cache of the compiled loops of `evaluate` and `predict`."""
     autograph: bool = False
-    """On only for code that fails without it: it slows tracing, and buries the user's line in errors."""
+    """Whether to use AutoGraph. Only if tracing fails without it: it is slow, and obscures tracebacks."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Devices and traces cannot be copied, so a deep copy of the module gets the past alone."""
+        """Devices and traces cannot be copied, so a deep copy of the module gets only the `Past`."""
         return Past, attrs.astuple(self.past, recurse=False)
 
     @property
@@ -83,7 +83,7 @@ class Built:
 
     @property
     def statistics(self) -> list[keras.Variable]:
-        """Those of `BatchNormalization`, which any call with training=True moves."""
+        """The moving statistics of `BatchNormalization` layers, which any call with training=True updates."""
         layers = [layer for layer in self.layers if isinstance(layer, keras.layers.BatchNormalization)]
         return [weight for layer in layers for weight in layer.non_trainable_weights]
 
@@ -109,7 +109,7 @@ class Built:
         weights = self.weights
         seen = {id(weight) for weight in weights} | {id(raw(weight)) for weight in weights}
         groups = {"weights": weights, "global_seeds": [self.seeds.state]}
-        for group, holders in self.traits.variable_groups().items():  # Before the layers, whose state is numbered.
+        for group, holders in self.traits.variable_groups().items():  # Before `layer_state` claims these.
             members = [member for holder in holders for member in getattr(holder, "variables", [holder])]
             groups[group] = [variable for member in members for variable in inventory.variables_under(member, seen)]
             seen |= set(map(id, holders))
@@ -126,13 +126,13 @@ class Built:
 
     @property
     def _shares_metrics_with_keras(self) -> bool:
-        """A script goes on to `model.evaluate` under its own strategy. Keras cannot do that on several workers."""
+        """Whether metrics must stay usable by `model.evaluate` in the user's strategy, which needs a single worker."""
         return self.traits.strategy is not None and len(self.hardware.team.names) == 1
 
     def call(self, function: Callable, *arguments: Any, **options: Any) -> Any:
         """Runs the user's code under the module's policy and seeds. Both are thread-local in Keras.
 
-        The code gets dicts and lists of its own, so it may change them, as `batch.pop("label")` does.
+        The arguments' dicts and lists are copied, so the code may mutate them, as `batch.pop("label")` does.
         """
         arguments = tf.nest.map_structure(lambda leaf: leaf, arguments)
         if self.autograph and not tf.executing_eagerly():
@@ -149,7 +149,7 @@ class Built:
 
 
 def of(module: Module) -> Built | None:
-    """None for a module that has not been built. A shallow copy of a built one has not."""
+    """The module's `Built`, or None if it is unbuilt. A shallow copy of a built module counts as unbuilt."""
     if not isinstance(module, Module):
         hint = f"Make one: {module.__name__}()." if isinstance(module, type) else "Subclass it, with build and loss."
         if isinstance(module, keras.Model):
@@ -160,7 +160,7 @@ def of(module: Module) -> Built | None:
 
 
 def past_of(module: Module) -> Past | None:
-    """Also for a deep copy of a built module."""
+    """The module's `Past`, or None. Unlike `of`, it also works for a deep copy of a built module."""
     if built := of(module):
         return built.past
     record = vars(module).get(inventory.RECORD)
@@ -210,7 +210,7 @@ def _call_build(built: Built, adopt: bool) -> None:
 
 
 def _layer_ids(model: Any) -> set[int]:
-    """Empty for anything but a model or a dict of them."""
+    """The ids of all layers. Empty unless `model` is a model or a dict of models."""
     models = list(model.values()) if isinstance(model, Mapping) else [model]
     if not all(map(compile_internals.is_model, models)):
         return set()

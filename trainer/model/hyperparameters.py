@@ -16,7 +16,7 @@ import tensorflow as tf
 from trainer.masking import masked
 from trainer.model import inventory
 
-_SHORT = 32  # A longer list is data.
+_SHORT = 32  # A longer list is treated as data.
 _MOST_ELEMENTS, _MOST_MEMBERS = 1 << 22, 1 << 16  # A digest samples a larger array, or a longer list, evenly.
 _GROUPS = dict | list | tuple | set | frozenset
 
@@ -26,7 +26,7 @@ class NotPlain(TypeError):
 
 
 def names(module: Any) -> list[str]:
-    """Call it before `build`, whose attributes are no hyperparameters. Class attributes count too."""
+    """The names of the hyperparameters, including class attributes. Call it before `build` adds attributes."""
     of_classes = [name for base in reversed(type(module).__mro__) for name in vars(base)]
     every = dict.fromkeys([*of_classes, *inventory.attributes(module)])
     public = [name for name in every if not name.startswith("_") and name != "model"]
@@ -43,14 +43,14 @@ def values(module: Any, names: list[str]) -> dict[str, Any]:
 
 
 def comparable(module: Any, names: list[str]) -> dict[str, Any]:
-    """As `values`, with secrets masked, and a short digest for each array, set or long list."""
+    """Like `values`, with secrets masked, and a short digest for each array, set or long list."""
     found = {name: _comparable(value) for name, value in _attributes(module, names)}
     return masked({name: value for name, value in found.items() if value is not NotPlain})
 
 
 def _attributes(module: Any, names: list[str]) -> Iterator[tuple[str, Any]]:
     held = inventory.attributes(module)
-    for name in names:  # From the class and not the module, so that no property runs.
+    for name in names:  # Fall back on the class, not the instance, so that no property runs.
         yield name, held[name] if name in held else getattr(type(module), name, NotPlain)
 
 
@@ -68,7 +68,7 @@ def _comparable(value: Any, most: int = _MOST_ELEMENTS) -> Any:
 
 
 def _pieces(value: Any, most: int, depth: int) -> Iterator[bytes]:
-    """Bytes that are the same in every process, from about `most` elements."""
+    """Bytes to hash, sampled from about `most` elements. They are the same in every process."""
     if isinstance(value, tf.Tensor) and not tf.is_symbolic_tensor(value):
         value = np.asarray(value)
     if isinstance(value, np.ndarray):

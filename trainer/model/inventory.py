@@ -50,7 +50,7 @@ def members(module: Any, kind: Any) -> dict[str, Any]:
 
 
 def metrics_of_layers(layers: Iterable[keras.Layer], known: Iterable[keras.Metric]) -> dict[str, keras.Metric]:
-    """Named for their attributes, and numbered where those collide. Keras's own names differ between processes."""
+    """The layers' metrics by attribute name, numbered on collision. Keras's own names differ between processes."""
     seen = set(map(id, known))
     by_name = collections.defaultdict(list)
     for layer in layers:
@@ -100,7 +100,7 @@ def variables_under(value: Any, seen: set[int], depth: int = 3) -> Iterator[Any]
 
 
 def _may_hold_state(items: Collection[Any]) -> bool:
-    """A long collection is taken for data, unless its first items hold state."""
+    """A long collection is assumed to be data, unless its first items hold layers or variables."""
     if len(items) <= _LONG:
         return True
     for item in itertools.islice(items, _SAMPLE):

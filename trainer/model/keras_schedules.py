@@ -1,4 +1,4 @@
-"""A Keras schedule, worked out a page at a time: one eager call costs more than several small training steps."""
+"""Evaluates a Keras schedule for many steps at once: one eager call costs more than several small steps."""
 
 import numbers
 from typing import Any
@@ -12,7 +12,7 @@ _PAGE = 4096
 
 
 class PagedSchedule:
-    """Pages start at fixed steps, so a rate has the same bits wherever a run resumes."""
+    """Pages start at fixed steps, so a rate is bit-identical wherever a run resumes."""
 
     def __init__(self, schedule: Any, steps: int | None) -> None:
         self._schedule, self._last = schedule, (steps or 2**62) - 1
@@ -22,11 +22,11 @@ class PagedSchedule:
             schedule(tf.constant(0, tf.int64))
             self._dtype = tf.int64
         except (TypeError, ValueError, tf.errors.OpError):
-            self._dtype = tf.float32  # It does arithmetic on the step without a cast.
+            self._dtype = tf.float32  # The schedule does float arithmetic on the step without a cast.
         self._trace()
 
     def refresh(self) -> None:
-        """Follows a callback's change to the schedule's attributes or variables."""
+        """Drops the cached rates if a callback has changed the schedule's attributes or variables."""
         if _settings(self._schedule) != self._settings:
             self._trace()
         values = [variable.numpy().tobytes() for variable in self._many.variables] if self._many else []
@@ -40,7 +40,7 @@ class PagedSchedule:
                 lambda steps: tf.vectorized_map(self._schedule, steps, warn=False), autograph=False
             ).get_concrete_function(tf.TensorSpec([_PAGE], self._dtype))
         except Exception:
-            self._many = None  # It is plain Python, which only runs a step at a time.
+            self._many = None  # The schedule cannot be traced, so it is called for each step.
 
     def __call__(self, step: int, epoch: int) -> Any:
         if self._many is None or step > self._last:  # A PyDataset may grow, and the run with it.

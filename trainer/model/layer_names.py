@@ -1,6 +1,6 @@
 """Names for a module's layers that are the same in every process.
 
-Keras numbers unnamed layers through the process, so one model has `dense` in one run and `dense_30` in the next.
+Keras's counter for unnamed layers is process-wide, so one model has `dense` in one run and `dense_30` in the next.
 """
 
 import collections
@@ -46,7 +46,7 @@ def _has_a_number_that_keras_never_gave(layer: Any) -> bool:
 
 
 def _stem(layer: Any) -> str:
-    """Its name, without the number that Keras adds to one that it makes from the class's."""
+    """The layer's name, without the numeric suffix if Keras generated the name from the class."""
     stem = re.sub(r"_\d+$", "", layer.name)
     is_automatic = stem.replace("_", "") == re.sub(r"[\W_]", "", type(layer).__name__).lower()
     return stem if is_automatic else layer.name

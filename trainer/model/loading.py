@@ -1,4 +1,4 @@
-"""Gives a built module the state that a checkpoint has for it."""
+"""Loads a checkpoint's state into a built module."""
 
 from typing import Any
 
@@ -14,7 +14,7 @@ from trainer.model.built import Built
 
 class Loader:
     def __init__(self, built: Built, saved: format.Saved, path: str, averaged: bool) -> None:
-        """`averaged` is for inference: it loads `use_ema`'s averages, and over them what `on_end` changed."""
+        """`averaged` is for inference: it loads the averaged weights, and then whatever `on_end` changed."""
         self._built, self._saved, self._path = built, saved, path
         self._values = dict(saved.variables)
         if averaged:
@@ -35,7 +35,7 @@ class Loader:
         self._flags.set_state(self._own_flags)
 
     def load_what_fits(self) -> None:
-        """Call it before `data`, whose maps capture what layers hold. The weights of an unbuilt model are skipped."""
+        """Loads what matches so far, skipping unbuilt models. Call it before `data`, whose maps capture layer state."""
         built = self._built
         with built.hardware.scope(), variables.made_locally():
             adapted.load_input_shapes(built.module, self._saved.input_shapes)
@@ -57,7 +57,7 @@ class Loader:
         return unbuilt and f"weights/{len(self._built.weights)}" in self._values
 
     def load_all(self) -> None:
-        """Raises if the checkpoint is of another model."""
+        """Loads all the module's state, or raises if the checkpoint is from another model."""
         ours = self._built.variables()
         faults = list(misfits(self._values, ours, format.ESSENTIAL_TO_THE_MODEL).values())
         before, now = self._saved.identity["model"], architecture(self._built.layers)

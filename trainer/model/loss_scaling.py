@@ -1,4 +1,4 @@
-"""Multiplies the loss so that float16 gradients do not underflow. Keras's own sees an overflow on one replica only."""
+"""Dynamic loss scaling against float16 underflow. Keras's version detects an overflow on one replica only."""
 
 import math
 
@@ -10,25 +10,25 @@ _LOWEST, _HIGHEST = 2.0**-14, 2.0**40
 
 
 class LossScaling:
-    """A step that overflows runs again at half the scale, until it fits."""
+    """A step that overflows is rerun at half the scale, until its gradients are finite."""
 
     def __init__(self, initial: float = 2.0**15, growth_steps: float = 2000) -> None:
         """The scale doubles after `growth_steps` steps with no overflow. With inf it is fixed."""
         self._growth_steps = growth_steps
         self.scale = tf.Variable(initial, dtype=sum_dtype(), trainable=False)
         self.streak = zeros([], sum_dtype())
-        self._before_overflow = zeros([], sum_dtype())  # The scale of this step's first try, once that has failed.
+        self._before_overflow = zeros([], sum_dtype())  # The scale before this step's first overflow, or 0.
 
     def variables(self) -> dict[str, tf.Variable]:
-        """Under their names in a checkpoint."""
+        """The variables by checkpoint name."""
         return {"loss_scale/scale": self.scale, "loss_scale/streak": self.streak}
 
     def can_shrink(self) -> tf.Tensor:
-        """If not, a gradient that is not finite makes a bad step."""
+        """Whether the scale can be halved. If not, a non-finite gradient makes a bad step."""
         return (self.scale > _LOWEST) & (self._growth_steps < math.inf)
 
     def adapt(self, applied: tf.Tensor, overflowed: tf.Tensor, bad: tf.Tensor) -> None:
-        """At most one is true. A bad step restores the scale, or later gradients would underflow."""
+        """At most one flag is true. A bad step undoes its halvings, or later gradients would underflow."""
         scale, streak, before = map(tf.convert_to_tensor, (self.scale, self.streak, self._before_overflow))
         zero, first_try = tf.zeros_like(streak), tf.maximum(before, scale)
         streak = tf.where(applied, tf.where(before > 0, zero, streak) + 1, streak)

@@ -30,12 +30,12 @@ class Member:
     slots: dict[int, list[keras.Variable]] = attrs.Factory(dict)
     """The slot variables, by the id of their weight."""
     cohorts: Cohorts | None = None
-    """None until a hook thaws a weight."""
+    """None until a hook unfreezes a weight."""
     _sharded: set[int] = attrs.Factory(set)
     _partitioned: dict[int, Partitioned] = attrs.Factory(dict)
 
     def build(self, hardware: Hardware, sharded: set[int]) -> None:
-        """`sharded` has the ids of the weights for which a replica keeps only its slice of the slots."""
+        """`sharded` has the ids of the weights whose slots are sharded across replicas."""
         weights = {id(raw(weight)): weight for weight in self.variables}
         self.slots = {id(weight): [] for weight in self.variables}
         options: dict[str, Any] = {}
@@ -71,11 +71,11 @@ class Member:
         return bool(self._sharded)
 
     def whole(self, variable: Any) -> Any:
-        """One of the optimizer's variables, in a form that is read and assigned in its unsharded shape."""
+        """A view of an optimizer variable that reads and assigns it in its unsharded shape."""
         return self._partitioned.get(id(variable), variable)
 
     def add_cohorts(self) -> Cohorts:
-        """Before the optimizer's state is loaded or carried over."""
+        """Creates `cohorts`. Call it before the optimizer's state is loaded or carried over."""
         known = {id(self.optimizer.iterations), id(self.optimizer.learning_rate)}
         scalars = [each for each in self._shared_state().values() if not each.shape.rank and id(each) not in known]
         self.cohorts = Cohorts(self.optimizer, self.variables, scalars)
@@ -88,7 +88,7 @@ class Member:
         return [(weight, self.whole(mean)) for weight, mean in optimizer_internals.moving_averages(self.optimizer)]
 
     def apply(self, gradients: Sequence[Any]) -> sharding.Slices:
-        """Traced. A weight whose gradient is None stays as it is."""
+        """Runs the optimizer inside the trace. A weight whose gradient is None stays as it is."""
         if all(gradient is None for gradient in gradients):
             return []
         with self.cohorts.in_effect() if self.cohorts else contextlib.nullcontext():
@@ -98,7 +98,7 @@ class Member:
         return []
 
     def carry_over(self, old: "Member | None", count: int) -> None:
-        """Takes the state of the weights that `old` trained too. The others start afresh at this `count`."""
+        """Copies the state of the weights that `old` also trained. The others start afresh at iteration `count`."""
         kept = [weight for weight in self.variables if old and id(weight) in old.slots]
         if count and (len(kept) < len(self.variables) or (old and old.cohorts)):
             self.add_cohorts().carry_over(count, kept, old.cohorts if old else None)
@@ -116,7 +116,7 @@ class Member:
                 variable.assign(read(old_state[name]))
 
     def _shared_state(self) -> dict[str, Any]:
-        """The variables that belong to no weight, such as the count, under names that another clone has too."""
+        """The non-slot variables, such as `iterations`, under names that match between clones."""
         slots = {id(slot) for each in self.slots.values() for slot in each}
         counts: collections.Counter[str] = collections.Counter()
         found = {}

@@ -1,4 +1,4 @@
-"""The optimizer that the user gave is a pattern, which is never changed. This reads it, and clones it to train."""
+"""Reads and clones the user's optimizer. That is only a template, or "pattern": the clone is what trains."""
 
 import math
 from typing import Any
@@ -61,7 +61,7 @@ def without_scaling(pattern: keras.Optimizer) -> tuple[keras.Optimizer, tuple[fl
 
 
 def own_schedule(pattern: keras.Optimizer) -> Any:
-    """Its rate, in a form that `schedule=` takes."""
+    """The optimizer's learning rate, in a form that `schedule=` takes."""
     rate = optimizer_internals.own_rate(pattern)
     if isinstance(rate, keras.Variable):
         return as_decimal(rate.numpy())
@@ -71,7 +71,7 @@ def own_schedule(pattern: keras.Optimizer) -> Any:
 
 
 def clone(pattern: keras.Optimizer) -> keras.Optimizer:
-    """An optimizer keeps the strategy under which it was made, and a schedule makes its rate read-only."""
+    """A copy with a settable rate: an optimizer is tied to its strategy, and a schedule makes its rate read-only."""
     if steps := pattern.gradient_accumulation_steps:
         raise ValueError(
             f"Replace the optimizer's gradient_accumulation_steps with Trainer(accumulate={steps}), which weighs "
@@ -88,7 +88,7 @@ def clone(pattern: keras.Optimizer) -> keras.Optimizer:
             f"{type(pattern).__name__} cannot be made again from its get_config(), so it cannot be copied to the "
             f"devices. Have get_config() return what its constructor takes, learning_rate included. ({error})"
         ) from error
-    for name, value in vars(pattern).items():  # What a subclass left out of its config.
+    for name, value in vars(pattern).items():  # Attributes that a subclass left out of its config.
         if isinstance(value, bool | int | float | str) and not name.startswith("_") and name != "built":
             setattr(copy, name, value)
     copy.loss_scale_factor = None

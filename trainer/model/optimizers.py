@@ -51,7 +51,7 @@ class Group:
         return next(member.slots[id(variable)] for member in self.members if id(variable) in member.slots)
 
     def state(self) -> dict[str, Any]:
-        """All that `apply` writes beside the weights, under its name in a checkpoint."""
+        """Every variable that `apply` writes besides the weights, by checkpoint name."""
         found = {f"{self.tag('optimizer')}/{i}": each for i, each in enumerate(self.optimizer.variables)}
         for place, member in enumerate(self.members):
             for i, variable in enumerate(member.cohorts.variables if member.cohorts else ()):
@@ -59,7 +59,7 @@ class Group:
         return found | (self.averages.variables() if self.averages else {})
 
     def apply(self, gradients: Sequence[Any]) -> sharding.Slices:
-        """Traced. Call `finish` with the result, once no table is viewed by row."""
+        """Runs inside the trace. Pass the result to `finish`, outside any `only_rows_move` context."""
         by_id = dict(zip(map(id, self.variables), gradients, strict=True))
         return [each for member in self.members for each in member.apply([by_id[id(w)] for w in member.variables])]
 
@@ -76,12 +76,12 @@ class Options:
     schedule: Any
     length: Length
     replaces_schedule: bool
-    """Whether `schedule` may override one that the optimizer has."""
+    """Whether `schedule` may override the optimizer's own schedule."""
     accumulate: int
     lazy_embeddings: bool
     shard: bool
     is_the_models: bool
-    """Whether a compiled model brought the optimizer. The run then goes on from its state."""
+    """Whether the optimizer comes from `model.compile`. The run then continues from its state."""
 
 
 class Groups:
@@ -100,10 +100,10 @@ class Groups:
 
 
 class Optimizers(Groups):
-    """Makes the groups, and makes them again when other weights become trainable. Use it in the module's scope."""
+    """Builds the groups, and rebuilds them when `trainable` changes. Use it in the module's strategy scope."""
 
     def __init__(self, built: Built, given: Any, options: Options, saved_names: Collection[str] = ()) -> None:
-        """`saved_names` are those of the checkpoint that will be loaded. Some state exists only if it had that."""
+        """`saved_names` are the variables of the checkpoint to be loaded. Optional state is created to match them."""
         self._built, self._options = built, options
         self._own = given if options.is_the_models else None
         if isinstance(given, Mapping):
@@ -132,14 +132,14 @@ class Optimizers(Groups):
             self._averages[group.key].follow(group.members)
 
     def variables(self) -> dict[str, Any]:
-        """Under their names in a checkpoint. A sharded slot is a `Partitioned`."""
+        """The variables by checkpoint name. A sharded slot is a `Partitioned`."""
         found = {name: variable for group in self.groups for name, variable in group.state().items()}
         for member in self.members:
             found = {name: member.whole(variable) for name, variable in found.items()}
         return found
 
     def averages(self) -> list[tuple[Any, Any]]:
-        """Each weight that has another value in the averaged model, with that value."""
+        """(weight, average) for each weight that has an average."""
         pairs = [pair for averages in self._averages.values() for pair in averages.pairs()]
         return pairs + [pair for member in self.members for pair in member.averages()]
 
@@ -153,7 +153,7 @@ class Optimizers(Groups):
         self.share_state()
 
     def share_state(self, is_final: bool = False) -> None:
-        """If the model brought the optimizer, makes that hold the run's state. Sharded slots wait for the end."""
+        """Gives a compiled model's own optimizer the run's state. A sharded optimizer does so only if `is_final`."""
         if self._own is None:
             return
         (group,) = self.groups
@@ -163,7 +163,7 @@ class Optimizers(Groups):
             (whole,), _ = self._make_groups(shard=False)
             _carry_over(group, whole)
             group = whole
-        for member in group.members:  # It takes the clones' variables, so it stays current with no copying.
+        for member in group.members:  # The user's optimizer shares the clone's variables, so it stays current.
             compile_internals.adopt_state(member.pattern, member.optimizer)
         if not any(self._own is member.pattern for member in group.members):
             compile_internals.build_wrapper(self._own, group.variables)
@@ -264,7 +264,7 @@ def _check_keys(given: Mapping[str, Any], models: dict[str, keras.Model]) -> Non
 
 
 def _warn_of_idle_patterns(choose: Any, weights: list[keras.Variable]) -> None:
-    """Frozen weights count, as a hook may yet thaw them."""
+    """`weights` includes frozen ones, as a hook may unfreeze them later."""
     if not hasattr(choose, "items"):  # A function has no patterns.
         return
     used = {id(choose(weight)) for weight in weights}

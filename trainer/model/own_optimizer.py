@@ -1,4 +1,4 @@
-"""A compiled model's optimizer may have taken steps before the run, and its schedule goes on from there."""
+"""Continues the schedule of a compiled model's optimizer that took steps before the run."""
 
 from typing import Any
 

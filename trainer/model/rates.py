@@ -1,4 +1,4 @@
-"""Any form of schedule, as checked rates for a block of steps. All of it runs on the host."""
+"""Evaluates any form of schedule on the host, giving validated rates for a block of steps."""
 
 import itertools
 import math
@@ -26,7 +26,7 @@ class Length:
     epoch_steps: int | None
     has_epochs: bool = True
     extra_steps: int = 0
-    """By how many steps the epochs before a resume were longer than today's, as with another batch size."""
+    """How many more steps the epochs before a resume took than they would now, as with another batch size."""
 
     @classmethod
     def from_limits(cls, max_steps: int | None, max_epochs: int | None, max_time: Any) -> Self:
@@ -48,11 +48,11 @@ class Rates:
     """One optimizer's rate, or one `Scheduled` value, at each step of a run."""
 
     def __init__(self, schedule: Any, length: Length, factor: float = 1.0, name: str | None = None) -> None:
-        """`name` is that of a `Scheduled`, which may be negative."""
+        """`name` is given for a `Scheduled`, whose values, unlike rates, may be negative."""
         self._length, self._factor, self._name = length, factor, name
         self._by_epoch = isinstance(schedule, Schedule) and schedule.by_epoch
         self._warmup = 0
-        """That of a schedule which takes its length from the run."""
+        """The warm-up steps of a schedule that takes its length from the run. Otherwise 0."""
         self._function: Callable[[int, int], Any]
         if isinstance(schedule, KerasSchedule):
             self._function = PagedSchedule(schedule, length.steps)
@@ -79,7 +79,7 @@ class Rates:
         return np.array([self._rate(at, epoch) for at in range(step, step + count)]) * self._factor
 
     def check(self) -> None:
-        """Raises now what the schedule would raise later. A slow one is tried at fewer steps."""
+        """Fails early if the schedule would raise later. A slow schedule is sampled at fewer steps."""
         if isinstance(self._function, Constant):
             return
         warmup, steps = self._warmup, self._length.steps
@@ -95,12 +95,12 @@ class Rates:
             self._rate(step, epoch)
 
     def sample(self, step: int, epoch: int) -> list[list[float]]:
-        """Some points of the curve and that of the last step done, as [step, epoch, rate]."""
+        """Samples of the schedule, including the last step taken, each as [step, epoch, rate]."""
         points = [*self._points(32), (step - 1, epoch)]
         return [[*point, self._rate(*point) * self._factor] for point in points]
 
     def passes_through(self, sample: list[list[float]]) -> bool:
-        """Whether it gives the rates of a checkpoint's `sample`."""
+        """Whether this schedule gives the rates in a checkpoint's `sample`."""
         return all(
             math.isclose(self._rate(int(step), int(epoch)) * self._factor, rate, rel_tol=1e-6)
             for step, epoch, rate in sample

@@ -20,7 +20,7 @@ Slices = list[tuple[keras.Variable, tf.Tensor]]
 
 
 def choose(trained: Sequence[tuple[keras.Optimizer, keras.Variable]], tables: Tables, replicas: int) -> set[int]:
-    """The ids of the weights whose slots can be sharded with no change to the run. The others stay whole."""
+    """The ids of the weights whose slots can be sharded without changing the results."""
     if not any(_can_shard(optimizer) for optimizer, _ in trained):
         optimizer = trained[0][0]
         what = "ema_overwrite_frequency" if type(optimizer) in ELEMENTWISE else type(optimizer).__name__
@@ -63,7 +63,7 @@ def apply(optimizer: keras.Optimizer, gradients: list[Any], weights: list[Any], 
 
 
 def gather(slices: Slices) -> None:
-    """On a replica: gives the weights every replica's slices, with one all-gather for each type."""
+    """On a replica: all-gathers the updated slices into the weights, with one collective per dtype."""
     context = tf.distribute.get_replica_context()
     for dtype in dict.fromkeys(part.dtype for _, part in slices):
         weights, parts = zip(*(pair for pair in slices if pair[1].dtype == dtype), strict=True)

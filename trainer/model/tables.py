@@ -1,4 +1,4 @@
-"""Which embedding tables are updated by row, so that a step's cost does not grow with the table."""
+"""Chooses the embedding tables that get sparse updates, so that a step's cost does not grow with the table."""
 
 import collections
 from collections.abc import Iterable, Sequence
@@ -9,18 +9,18 @@ import keras
 from trainer.model.optimizer_patterns import ELEMENTWISE
 
 _LARGE = 1 << 17  # Elements. Below this, sorting the ids costs more than a dense update.
-_SLOW = 1 << 22  # From here on, a dense update takes much of a step's time.
+_SLOW = 1 << 22  # Elements. Above this, a dense update takes much of a step's time.
 
 
 class Tables(NamedTuple):
     """The sets hold the ids of the tables' variables."""
 
     exact: set[int]
-    """Updated by row with the dense result, as a row with no gradient would not move anyway."""
+    """Tables whose sparse update equals the dense one, as the optimizer leaves rows with no gradient unchanged."""
     lazy: set[int]
-    """Updated by row under `lazy_embeddings`: momentum and weight decay skip the rows that were not read."""
+    """Tables under `lazy_embeddings`: momentum and weight decay skip the rows that were not looked up."""
     shared: set[int]
-    """Trained by several optimizers, each on other rows, so their gradients are dense."""
+    """Tables that several optimizers train, each on different rows, so their gradients are dense."""
     slow: list[str]
     """The paths of large tables that `lazy_embeddings` would speed up."""
     outweigh_the_rest: bool = False
@@ -33,7 +33,7 @@ class Tables(NamedTuple):
 
 
 def is_plain(layer: keras.Layer) -> bool:
-    """A subclass with a `call` of its own may hash its ids first."""
+    """Whether the layer uses `Embedding.call` itself. An override may hash its ids first."""
     return type(layer).call is keras.layers.Embedding.call
 
 

@@ -1,6 +1,6 @@
-"""Gives a weight that joins an optimizer late a step count of its own, as bias correction needs.
+"""Gives a weight that is unfrozen mid-run its own step count, as bias correction needs.
 
-Weights that were thawed at the same step form a cohort. The optimizer's update runs once for each cohort, which sees
+Weights unfrozen at the same step form a cohort. The optimizer's update runs once for each cohort, which sees
 its own count and its own copy of any other scalar state, such as Nadam's product of momenta.
 """
 
@@ -24,10 +24,10 @@ class Cohorts:
         self._joined_at = tf.Variable(np.zeros(len(weights), np.int64), trainable=False)
         self._copies = [tf.Variable(tf.fill([len(weights)], read(each)), trainable=False) for each in scalars]
         self.variables = [self._joined_at, *self._copies]
-        """Each has an entry for each weight. The first is the optimizer's count when the weight joined it."""
+        """One entry per weight in each. The first variable holds the iteration at which the weight joined."""
 
     def carry_over(self, count: int, kept: Sequence[Any], old: "Cohorts | None") -> None:
-        """The `kept` weights stay in the cohorts that they had, and the others join at this count."""
+        """The `kept` weights stay in their cohorts, and the others form a new one at iteration `count`."""
         values = [variable.numpy() for variable in self.variables]
         places = [self._places[id(weight)] for weight in kept]
         values[0][:] = count
@@ -40,7 +40,7 @@ class Cohorts:
             variable.assign(value)
 
     def in_effect(self) -> contextlib.AbstractContextManager:
-        """Traced, around the optimizer's `apply`. The cohorts are fixed in the trace."""
+        """Wraps the optimizer's `apply` inside the trace. Cohort membership is baked into the trace."""
         with tf.init_scope():
             joined_at = raw(self._joined_at).numpy()
 

@@ -9,7 +9,7 @@ from trainer.backend import internals
 
 
 def trainable_weights(model: keras.Model) -> list[keras.Variable]:
-    """As `model.trainable_weights`, but also those of a layer that was thawed inside a frozen model."""
+    """Like `model.trainable_weights`, but it includes layers that were unfrozen inside a frozen model."""
     if model.trainable:
         return model.trainable_weights
     thawed = set(map(id, _thawed_weights(model)))
@@ -21,7 +21,7 @@ def _thawed_weights(layer: keras.Layer) -> Iterator[keras.Variable]:
         yield from layer.trainable_weights
         return
     sublayers = internals.sublayers(layer)
-    # Layers that were made after their parent was frozen are all trainable, though nobody thawed them.
+    # Layers created after their parent was frozen are all trainable, though nobody unfroze them.
     if not all(each.trainable for each in sublayers):
         for each in sublayers:
             yield from _thawed_weights(each)
