@@ -1,1 +1,1 @@
-"""Advice and refusals. A right module trains the same without them."""
+"""Warnings and errors about the user's code. A correct module trains the same without them."""

@@ -1,4 +1,4 @@
-"""What XLA cannot take: inputs and ops."""
+"""Finds the inputs and ops that XLA cannot compile."""
 
 from collections.abc import Iterator
 
@@ -22,7 +22,7 @@ def input_problems(name: str, stream: Stream) -> Iterator[str]:
 
 
 def uneven_batches(stream: Stream, replicas: int) -> Iterator[str]:
-    """On a TPU every step would take as long as one of the next size that divides, and twice as long to compile."""
+    """On a TPU an uneven batch runs as slowly as the next size that divides, and takes twice as long to compile."""
     size = stream.batch_size
     if size and size % replicas:
         yield f"The batch size {size} does not divide by {replicas} replicas. Use {(size // replicas + 1) * replicas}."

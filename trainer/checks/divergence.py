@@ -36,7 +36,7 @@ class Fault(NamedTuple):
 
 
 def explain(built: Built, objective: Objective, losses: Sequence[str], batches: Sequence[OpenBatch]) -> str:
-    """Sentences for the error."""
+    """The sentences of the error message that name the cause and give advice."""
     search = _Search(built, objective, losses)
     before = 0  # The rows of the step's earlier batches.
     for batch in batches:
@@ -65,7 +65,7 @@ def _where(at_fault: list[int], size: int, before: int, row_numbers: np.ndarray 
 class _Search:
     def __init__(self, built: Built, objective: Objective, losses: Sequence[str]) -> None:
         self._built, self._objective, self._losses = built, objective, losses
-        self._largest = 0.0  # Of the layers' outputs.
+        self._largest = 0.0  # The largest magnitude seen in a layer's output.
 
     def has_blown_up(self) -> bool:
         weights = [variables.read(weight) for weight in self._built.weights if weight.trainable]
@@ -128,7 +128,7 @@ class _Search:
                 trials += 1
                 try:
                     fails = self._try(cut(batch, first, end)) is not None
-                except ValueError:  # The model takes one batch size alone.
+                except ValueError:  # The model has a fixed batch size.
                     return []
                 if not fails:
                     passed = True
@@ -140,7 +140,7 @@ class _Search:
 
     @contextlib.contextmanager
     def _watching_layers(self, faults: list[Fault], size: int) -> Iterator[None]:
-        """Inner layers return first, so the first fault is that of the layer that made it."""
+        """Records non-finite layer outputs. Inner layers return first, so the first fault names the origin."""
 
         def on_call(layer: Any, call: Callable, *arguments: Any, **options: Any) -> Any:
             outputs = call(*arguments, **options)
@@ -161,7 +161,7 @@ class _Search:
 
 
 def _floats(value: Any) -> np.ndarray:
-    """Empty for anything that holds no floats."""
+    """The value's elements as a float array. Empty unless it is an eager float tensor."""
     while isinstance(value, tf.RaggedTensor | tf.SparseTensor | tf.IndexedSlices):
         value = value.values
     if not isinstance(value, tf.Tensor) or tf.is_symbolic_tensor(value) or not value.dtype.is_floating:

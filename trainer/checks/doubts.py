@@ -1,4 +1,4 @@
-"""The warnings about a module's first trace. Where that leaves a doubt open, another trace or a few rows settle it."""
+"""Warnings based on a module's first trace. A second trace or a few eager rows confirm unclear cases."""
 
 import contextlib
 from collections.abc import Iterator
@@ -44,7 +44,7 @@ def messages(
         )
     if trace.graph is not None and seen.attributes_changed:
         watcher = Watcher(built)
-        with seeds.left_as_found():  # What is only set at the first call, as a cache is, does no harm.
+        with seeds.left_as_found():  # Trace again: an attribute set only once, like a cache, is harmless.
             first_trace.of_loss(built, objective, stream, True, False, watcher)
         for name in watcher.seen.attributes_changed:
             yield (
@@ -58,7 +58,7 @@ def messages(
 
 
 def _broadcasts(built: Built, objective: Objective, stream: Stream, trace: Trace) -> list[tf.Operation]:
-    """Another axis may be as long as the batch by chance, so the ops must be found with twice the rows too."""
+    """Confirms suspect broadcasts on a doubled batch, as another axis may match the batch size by chance."""
     if not (ops := loss.broadcasts(trace)):
         return []
 
@@ -70,7 +70,7 @@ def _broadcasts(built: Built, objective: Objective, stream: Stream, trace: Trace
     try:
         with seeds.left_as_found():
             again = first_trace.run(built, with_twice_the_rows, stream, eager=False)
-    except (TypeError, ValueError):  # The model takes one batch size alone.
+    except (TypeError, ValueError):  # The model has a fixed batch size.
         return ops
     return loss.broadcasts(Trace(batch=again.result, graph=again.graph))
 
@@ -82,7 +82,7 @@ def _takes_logits_for_probabilities(built: Built, objective: Objective, stream: 
         return False
     given, batch = [], cut(stream.peek(), 0, 8)
     with (
-        contextlib.suppress(ValueError, tf.errors.InvalidArgumentError),  # The model takes one batch size alone.
+        contextlib.suppress(ValueError, tf.errors.InvalidArgumentError),  # The model has a fixed batch size.
         seeds.left_as_found(),
         Backup(built.variables().values()),
         internals.probabilities_noted(given),

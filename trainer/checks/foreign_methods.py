@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
-# The names, the Trainer's argument that may have been made from such a method, and where its work goes.
+# Each entry: a regex of method names, the Trainer argument that may already use the method, and the advice.
 _FOREIGN = [
     ("configure_optimizers", "optimizer", "Give optimizer= and schedule= to the Trainer."),
     ("lr_scheduler_step", "schedule", "Give schedule= to the Trainer."),
@@ -29,7 +29,7 @@ def names(module: Any) -> set[str]:
 
 
 def messages(module: Any, unread: Iterable[str], callbacks: Iterable[Any], given: Collection[str]) -> Iterator[str]:
-    """`unread` are those of the `names` that neither `loss` nor `data` uses, and `given` the Trainer's arguments."""
+    """`unread` are the `names` that `loss` and `data` never use. `given` names the Trainer arguments that are set."""
     for callback in callbacks:
         if type(callback).__name__ == "Lambda" or not type(callback).__module__.startswith("callbacks."):
             return  # The user's own code may call any of them.

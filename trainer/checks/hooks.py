@@ -15,7 +15,7 @@ from trainer.messages import warn
 from trainer.model.built import Built
 
 _HOOKS = sorted(name for name in vars(Callback) if name.startswith("on_"))
-# What Keras's own verbs set, as when a callback calls model.predict.
+# Attributes that Keras's own methods set, as when a callback calls model.predict.
 _BOOKKEEPING = {"built", "compiled", "steps_per_execution", "stop_training", "stop_evaluating", "stop_predicting"}
 
 
@@ -33,7 +33,7 @@ def check_callbacks(callbacks: Iterable[Callback]) -> None:
 
 @contextlib.contextmanager
 def rates_unchanged(hook: str, optimizers: Sequence[Any]) -> Iterator[None]:
-    """The next step would overwrite a rate that the hook assigns."""
+    """Raises if the hook assigns a learning rate, which the next step would overwrite."""
 
     def rates() -> list[Any]:
         return [rate.numpy() for rate in optimizer_internals.rate_variables(optimizers)]
@@ -65,7 +65,7 @@ def scheduled_unchanged(hook: str, built: Built) -> Iterator[None]:
 
 @contextlib.contextmanager
 def contents_unchanged(hook: str, module: Any, attributes: Iterable[str], reader: str) -> Iterator[None]:
-    """Only a warning, as the `reader` may not have used the part that changed."""
+    """Warns if the hook changes an attribute that `reader` read. No error, as the changed part may be unused."""
     before = {name: python_state.contents(getattr(module, name, None)) for name in attributes}
     yield
     for name, old in before.items():
@@ -81,11 +81,11 @@ def contents_unchanged(hook: str, module: Any, attributes: Iterable[str], reader
 def constants_unchanged(
     hook: str, module: Any, attributes: Iterable[str], layers: Sequence[Any], optimizers: Sequence[Any]
 ) -> Iterator[None]:
-    """A trace holds the Python values that it read as constants."""
+    """Raises if the hook changes a Python value that the trace has baked in as a constant."""
     assign = "Make it a Scheduled, or a tf.Variable(..., trainable=False) made in build() and changed with .assign()"
 
     def constants() -> Iterator[tuple[str, str, dict[str, Any]]]:
-        """Each owner's name, the way out, and its values."""
+        """Yields (owner's name, advice, values)."""
         yield "module", assign, {name: python_state.plain_or_id(getattr(module, name, None)) for name in attributes}
         for layer in layers:
             yield layer.name, assign, plain_attributes(layer)

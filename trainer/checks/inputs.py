@@ -38,7 +38,7 @@ def check_batch_size(batch_size: int | None, streams: Sequence[Stream]) -> None:
 
 
 def check_read_alike(training: Stream, validation: Iterable[Stream]) -> None:
-    """For `overfit_batches`, before the first step."""
+    """Under `overfit_batches`, warns if a second read of the training data gives different batches."""
     if any(checksum(stream.peek()) != checksum(training.peek()) for stream in validation):
         warn(
             "data('train') gave other batches when it was read again, so overfit_batches validates on batches that it "
@@ -47,7 +47,7 @@ def check_read_alike(training: Stream, validation: Iterable[Stream]) -> None:
 
 
 def check_agreement(stream: Stream, page: Page, team: Team) -> None:
-    """Before each page. Unless the data is `Sharded`, all the workers must be at the same global batches."""
+    """Raises if the workers are about to run different global batches. `Sharded` data is exempt."""
     if team.strategy is None or stream.state_is_local:
         return
     marks = team.gather([page.count, page.ends_pass, stream.mark()], "the check of a page")

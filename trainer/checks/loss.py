@@ -1,4 +1,4 @@
-"""Likely mistakes in the training loss, which may yet be meant. Each generator yields warnings."""
+"""Likely mistakes in the training loss, which may still be intended. Each generator yields warnings."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -43,14 +43,14 @@ def _before_reshaping(tensor: tf.Tensor) -> tf.Tensor:
 
 
 def are_logits(tensor: tf.Tensor) -> bool:
-    """Whether it comes straight from a layer with no activation or, if it has values, leaves the range 0 to 1."""
+    """Whether a symbolic tensor comes from a layer with no activation, or an eager one has values outside [0, 1]."""
     if tf.is_symbolic_tensor(tensor):
         return maker_of(tensor) == "BiasAdd"
     return bool(tf.reduce_any(tf.abs(tf.cast(tensor, tf.float32) - 0.5) > 0.51))
 
 
 def maker_of(tensor: tf.Tensor) -> str:
-    """The type of the op that computed its values."""
+    """The type of the op that computed the tensor's values, looking through casts and reshapes."""
     while tensor.op.type in _PASS_VALUES_ON:
         tensor = tensor.op.inputs[0]
     return tensor.op.type
@@ -93,7 +93,7 @@ def never_training(seen: Seen, models: list[Any]) -> Iterator[str]:
     for model in models:
         for layer in internals.all_layers(model):
             values = told.get(id(layer), [])
-            # An explicit False is the user's choice, unless it is only the default of a model that was told nothing.
+            # An explicit False is deliberate, unless it is just the default of a model called without `training`.
             by_default = None in values or None in told.get(id(model), [])
             if model.trainable and _depends_on_training(layer) and values and True not in values and by_default:
                 names.append(layer.name)
@@ -147,7 +147,7 @@ def _sources(values: Iterable[Any]) -> set[int]:
 
 
 def _is_padded(models: list[Any], seen: Seen) -> bool:
-    """Also where a layer has dropped the mask, as Keras's recurrent ones do, but the output still has the steps."""
+    """Whether a model's output is masked, or has the time axis of a mask that a layer, such as an RNN, dropped."""
     every_output = tf.nest.flatten([output for _, _, output in seen.calls])
     masked = [tensor for tensor in every_output if internals.mask_of(tensor) is not None]
     steps = {tuple(tensor.shape[:2]) for tensor in masked if tensor.shape.rank == 3}
@@ -160,7 +160,7 @@ def _is_padded(models: list[Any], seen: Seen) -> bool:
 
 
 def _depends_on_training(layer: Any) -> bool:
-    if not is_stock(type(layer).call):  # A subclass may have its own idea of training.
+    if not is_stock(type(layer).call):  # A subclass may treat `training` differently.
         return False
     if isinstance(layer, _NOISE_LAYERS):
         return getattr(layer, "rate", 1) > 0

@@ -11,7 +11,7 @@ from trainer.model.built import Built, Past
 from trainer.traits import Traits
 
 _trained_by: weakref.WeakKeyDictionary[keras.Layer, tuple[str, Past]] = weakref.WeakKeyDictionary()
-"""For each layer, the class and the record of the last module that was fitted with it."""
+"""For each layer, the class name and the `Past` of the last module that was fitted with it."""
 
 
 def unused_precision(built: Built) -> Iterator[str]:
@@ -24,7 +24,7 @@ def unused_precision(built: Built) -> Iterator[str]:
 
 
 def late_regularizers(built: Built) -> Iterator[str]:
-    """A layer hands its regularizers to its weights as it makes them, and never looks at them again."""
+    """Finds regularizers set after `build`. A layer attaches them to its weights only as it creates those."""
     for layer in built.layers:
         for name, regularizer in vars(layer).items():
             if name.endswith("_regularizer") and regularizer and is_stock(type(layer).build):
@@ -50,8 +50,8 @@ def note_training(built: Built) -> None:
 
 
 def trained_before(built: Built) -> Iterator[str]:
-    """Layers that another instance of this class has trained, as in a search. Another class reuses them on purpose."""
-    if built.past.trained or isinstance(built.module, Traits):  # The second wraps a model that it was handed.
+    """Warns of layers trained by another instance of this class, as in a search. Other classes reuse on purpose."""
+    if built.past.trained or isinstance(built.module, Traits):  # A `Traits` module wraps an existing model.
         return
     for layer in built.layers:
         kind, past = _trained_by.get(layer, ("", built.past))

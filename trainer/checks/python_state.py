@@ -12,11 +12,11 @@ import tensorflow as tf
 from trainer.backend import patching
 from trainer.model import hyperparameters, inventory
 
-_SHORT = 256  # Anything longer is data.
+_SHORT = 256  # Longer collections are treated as data.
 
 
 def reads_noted(module: Any, names: set[str], among: set[str] | None = None) -> contextlib.AbstractContextManager:
-    """Adds each attribute that is read to `names`. Without `among`, those are the module's values, not its methods."""
+    """Records in `names` which of the attributes `among` are read. The default is all but the module's methods."""
     kind = type(module)
     constants = [name for name in dir(kind) if isinstance(getattr(kind, name), int | float | str)]
     own = {*inventory.attributes(module), *constants} if among is None else among
@@ -30,12 +30,12 @@ def reads_noted(module: Any, names: set[str], among: set[str] | None = None) -> 
 
 
 def plain_or_id(value: Any) -> Any:
-    """Objects go by identity, as a trace misses a variable that is replaced and not assigned to."""
+    """A value to compare. Objects compare by identity, as a trace does not see a variable being replaced."""
     return repr(value) if isinstance(value, numbers.Number | str) else id(value)
 
 
 def contents(value: Any) -> Any:
-    """Also sees a change inside a dict, a list or a record of plain values."""
+    """Like `plain_or_id`, but it also detects a change inside a dict, a list or a record of plain values."""
     try:
         return hyperparameters.as_json(value)
     except hyperparameters.NotPlain:
@@ -43,7 +43,7 @@ def contents(value: Any) -> Any:
 
 
 def running_values(owners: Mapping[str, Any]) -> dict[str, Any]:
-    """The attributes that a Python counter or list would change, by names such as "module.steps"."""
+    """A snapshot of Python counters and lists among the owners' attributes, by names such as "module.steps"."""
     found: dict[str, Any] = {}
     keras_own = vars(keras.Layer(name="blank"))  # Such as `built`.
     for owner, instance in owners.items():

@@ -1,4 +1,4 @@
-"""What a module is refused for: names that are missing or collide, and variables that cannot train or be mirrored."""
+"""Errors for a module with missing or colliding names, or with variables that cannot be trained or mirrored."""
 
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -44,7 +44,7 @@ def check_names(
 
 
 def check_placement(built: Built, trace: first_trace.Trace) -> None:
-    """A variable made outside `build` has no copies for the replicas to update."""
+    """Refuses variables made outside `build`, which are not mirrored to the replicas."""
     if built.hardware.strategy is None:
         return
     needed = [*built.weights, *(variable for metric in trace.metrics.values() for variable in metric.variables)]
@@ -85,7 +85,7 @@ def check_scheduled(built: Built, graph: tf.Graph | None) -> None:
 def check_untrained_weights(
     built: Built, objective: Objective, stream: Stream, trace: first_trace.Trace, seen: Seen, losses: list[str]
 ) -> None:
-    """Trainable weights that the loss depends on, and no optimizer will get."""
+    """Refuses trainable weights that the loss depends on but that no optimizer would train."""
     # A frozen layer's weights are still trainable to TensorFlow.
     held = [weight for layer in unique(seen.layers) for weight in layer.weights]
     held += built.variables().values()
@@ -112,4 +112,4 @@ def check_untrained_weights(
         )
         if not isinstance(built.module, Traits):
             raise ValueError(message)
-        warn(message)  # Keras leaves them alone, and scripts with a perceptual loss count on that.
+        warn(message)  # Keras does not train them either, and scripts with a perceptual loss rely on that.

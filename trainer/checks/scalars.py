@@ -1,4 +1,4 @@
-"""A scalar from `loss` or `add_loss` is taken for a mean over the rows. This finds those that are something else."""
+"""A scalar from `loss` or `add_loss` is assumed to be a mean over the rows. This finds those that are not."""
 
 import collections
 import itertools
@@ -38,7 +38,7 @@ def that_are_no_means(
         if adds_losses:
             found.update(trials.changed_by_doubling())
     except (ValueError, tf.errors.InvalidArgumentError):
-        pass  # The model takes one batch size alone, as a stateful RNN does.
+        pass  # The model has a fixed batch size, as a stateful RNN does.
     for name, is_added in sorted({(name, index == _ADDED) for name, index in found}):
         if is_added:
             message = (
@@ -72,7 +72,7 @@ def _scalars(values: dict[str, Any]) -> dict[Key, tf.Tensor]:
 
 
 def _counts_by_value(scalar: tf.Tensor, batch: Any) -> bool:
-    """Whether the graph masks or divides by the batch's values. Trials can miss that, if their rows share one mask."""
+    """Whether the graph masks or divides by the batch's values. `_Trials` misses that if its rows share one mask."""
     if not tf.is_symbolic_tensor(scalar):
         return False
     ops = [tensor.op for tensor in graphs.ancestors([scalar]).values()]
@@ -92,7 +92,7 @@ class _Trials:
         self._rounding = 1e-3 if built.policy.compute_dtype in ("float32", "float64") else 3e-2
 
     def changed_by_splitting(self) -> Iterator[Key]:
-        """In inference, where BatchNormalization does not mix the rows."""
+        """Scalars that change when the batch is split. In inference, so that BatchNormalization does not mix rows."""
         if self._size < 2:
             return
         wholes = self._values([self._batch] * _REPEATS, False)
@@ -106,7 +106,7 @@ class _Trials:
                         yield key
 
     def changed_by_doubling(self) -> Iterator[Key]:
-        """In training. With each row twice, every mean and batch statistic stays as it is, and a sum doubles."""
+        """`add_loss` terms that change when each row is repeated. A sum doubles; means and batch statistics do not."""
         once = self._values([self._batch] * _REPEATS, True)
         twice = self._values([joined(self._batch, self._batch)] * _REPEATS, True)
         for key, values in once.items():

@@ -56,7 +56,7 @@ class Checks:
         self._set_by_update = {name: value for name, value in after.items() if before.get(name, value) != value}
 
     def warn_of_counting_updates(self) -> None:
-        """After the step is traced. A value that each call of the update sets the same, such as a flag, is fine."""
+        """After the step is traced, warns of Python values that change at each call of the update, like counters."""
         now = self._running_values()
         for name, value in self._set_by_update.items():
             if now.get(name, value) != value:
@@ -91,13 +91,13 @@ class Checks:
                 raise ValueError(f"{reason}. As it is, each replica would draw other numbers, and their weights part.")
 
     def caveats(self, trace: Trace, update_graphs: Sequence[tf.Graph | None]) -> Iterator[str]:
-        """Why a resumed run would not be the same run."""
+        """Yields the reasons why a resumed run would differ from an uninterrupted one."""
         yield from loss.unsaved_randomness(trace.graph, "loss()")
         for graph in update_graphs:
             yield from loss.unsaved_randomness(graph, "The update")
 
     def warn_of_a_warm_start(self, directory: str) -> None:
-        """For a run that has no checkpoint."""
+        """Warns if a run with no checkpoint starts from weights that were already trained."""
         for message in models.trained_before(self._built):
             warn(message)
         if self._built.past.run_dir == directory:
@@ -121,7 +121,7 @@ class Checks:
         elif replicas > 1 or accumulate > 1:
             batch, adds_losses = stream.peek(), bool(self.watcher.seen.added)
             for name, message in scalars.that_are_no_means(self._built, self._objective, trace, batch, adds_losses):
-                # In a scope of the user's own, a loss for each replica is what Keras trains on too.
+                # In the user's own strategy scope, Keras also trains on a per-replica loss, so only warn.
                 if name in self._losses and replicas > 1 and self._built.traits.strategy is None:
                     raise ValueError(message)
                 warn(message)

@@ -1,4 +1,4 @@
-"""Trainable weights that never move, whatever the cause: no gradient, a zero one, or an update that rounds away."""
+"""Warns of trainable weights that never change, from a missing or zero gradient or an update lost to rounding."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -15,8 +15,8 @@ from trainer.messages import warn
 from trainer.model.built import Built
 from trainer.model.optimizers import Group
 
-_LEAST_STEPS = 8  # Behind layers that start at zero, a weight gets its first gradient a few steps in.
-_PATIENCE = 1000  # A longer run is warned at this step, and not at its end.
+_LEAST_STEPS = 8  # Behind zero-initialized layers, a weight gets its first gradient only after a few steps.
+_PATIENCE = 1000  # A longer run gets its warning after this many steps, not at its end.
 _MOST_NAMED = 4
 
 
@@ -28,7 +28,7 @@ class _Suspect:
     group: int
     checksum: str
     steps: int = 0
-    """The steps that should have moved them."""
+    """The number of steps that should have changed these weights."""
 
 
 class UnmovedWeights:
@@ -37,13 +37,13 @@ class UnmovedWeights:
     def __init__(self, built: Built) -> None:
         self._built = built
         self._suspects: dict[int, _Suspect] = {}  # By the position of the first weight in the model.
-        self._cleared: set[int] = set()  # They have moved, or been warned of.
+        self._cleared: set[int] = set()  # Keys of suspects that have moved or were already reported.
         self._restored: dict[int, tuple[str, int]] | None = {}
         self._rates: Any = np.inf
         self._waits_for_the_end = bool(built.scheduled)  # A Scheduled factor may switch a loss on late.
 
     def watch(self, groups: Sequence[Group]) -> None:
-        """Before the first step, once a checkpoint is loaded, and again whenever other weights train."""
+        """Call it before the first step, after loading any checkpoint, and again whenever `trainable` changes."""
         if self._restored is None or self._built.traits.takes_own_steps:
             return
         known = self._restored | {key: (each.checksum, each.steps) for key, each in self._suspects.items()}
@@ -56,7 +56,7 @@ class UnmovedWeights:
                     self._suspects[key] = _Suspect(weights, index, *(known.get(key) or (_checksum(weights), 0)))
 
     def after_steps(self, rates: np.ndarray, norms: np.ndarray) -> None:
-        """Each has a line for each step, and a column for each optimizer. A norm is negative out of turn.
+        """Both arrays are [steps, optimizers]. A norm is negative where that optimizer did not run.
 
         A step counts if it had a gradient and a rate, and the rate was not still warming up.
         """
@@ -67,13 +67,13 @@ class UnmovedWeights:
         counts = ((rates > 0) & ~is_rising & (norms > 0) & np.isfinite(norms)).sum(0).tolist()
         for key, suspect in list(self._suspects.items()):
             before, suspect.steps = suspect.steps, suspect.steps + counts[suspect.group]
-            if suspect.steps.bit_length() > before.bit_length():  # Each time that the steps have doubled.
+            if suspect.steps.bit_length() > before.bit_length():  # Check whenever the step count passes a power of two.
                 self._clear_if_moved(key)
         if not self._waits_for_the_end:
             self.warn(_PATIENCE)
 
     def warn(self, least_steps: int = _LEAST_STEPS) -> None:
-        """At the end of the run, before any hook or average replaces the weights."""
+        """Warns of weights unmoved for `least_steps`. Call it before `on_end` or the averages replace the weights."""
         due = [key for key, suspect in self._suspects.items() if suspect.steps >= least_steps]
         unmoved = [self._clear(key) for key in due if not self._clear_if_moved(key)]
         if not unmoved:
@@ -94,7 +94,7 @@ class UnmovedWeights:
         return {"cleared": sorted(self._cleared), "suspects": suspects}
 
     def set_state(self, state: dict[str, Any] | None) -> None:
-        """Before `watch`. None, for a checkpoint that does not say what has moved, turns the check off."""
+        """Call it before `watch`. None, from a checkpoint that lacks this state, turns the check off."""
         if state is None:
             self._restored = None
         else:
@@ -123,9 +123,9 @@ def _trained_by(group: Group) -> list[keras.Variable]:
 
 
 def _units(layers: Sequence[keras.Layer], weights: list[keras.Variable]) -> Iterator[list[keras.Variable]]:
-    """A stock layer is judged whole, as parts of it may rightly rest: an LSTM's recurrence over one time step, say.
+    """Groups weights to check together. Part of a stock layer may rightly not move, as a one-step LSTM's recurrence.
 
-    Biases are no evidence. That of an attention's key has no gradient by symmetry, and one at 0 moves at any rate.
+    Biases are left out: an attention key's has no gradient by symmetry, and one at 0 moves at any learning rate.
     """
     left = {id(weight): weight for weight in weights}
     for layer in layers:

@@ -28,7 +28,7 @@ class Seen:
     layers: list[keras.Layer] = attrs.Factory(list)
     """Every layer that was called, also one that is in none of the models."""
     penalties: list[Any] = attrs.Factory(list)
-    """What `model.losses` gave, to anyone who asked."""
+    """Every term that a read of `model.losses` returned."""
     added: list[tuple[Any, Any]] = attrs.Factory(list)
     """Each `add_loss` term, with its layer."""
     assigned: list[tuple[str, Any]] = attrs.Factory(list)
@@ -36,7 +36,7 @@ class Seen:
     running: list[Any] = attrs.Factory(list)
     """The results that the code read from metrics."""
     probabilities: list[Any] = attrs.Factory(list)
-    """What cross-entropies were given with from_logits=False."""
+    """The predictions passed to cross-entropies with from_logits=False."""
     attributes_read: set[str] = attrs.Factory(set)
     attributes_changed: list[str] = attrs.Factory(list)
     """Python attributes of the module and of the user's layers, as "owner.name"."""
@@ -45,7 +45,7 @@ class Seen:
 
 
 class Watcher:
-    """`with watcher():` goes around a trace. `seen` describes the last one."""
+    """Wrap a trace in `with watcher():`. `seen` then describes that trace."""
 
     def __init__(self, built: Built) -> None:
         self._built = built
