@@ -1,4 +1,4 @@
-"""What an export serves: a function, the types and shapes that it takes, and a batch to try it on."""
+"""What an export serves: a function, its input specs, and an example batch to test it on."""
 
 import contextlib
 import functools
@@ -25,11 +25,11 @@ _AUTOMATIC_NAME = re.compile(r"(keras_tensor|input_layer)(_\d+)?")
 class Endpoint:
     function: Callable
     specs: list[Any]
-    """A structure of specs for each positional argument. The batch size is free."""
+    """A structure of specs for each positional argument. The batch dimension is None."""
     example: list[Any] | None = None
     """Real values for those arguments, where the data has them."""
     declared: list[Any] | None = None
-    """The specs of the model's `Input`s, which the export takes too."""
+    """The specs of the model's `Input`s, which the export also accepts."""
 
 
 @attrs.frozen(eq=False)
@@ -84,7 +84,7 @@ def with_signature(built: Built, function: Callable, specs: list[Any], sample: S
 
 
 def of_model(built: Built, model: keras.Model, sample: Sample | None) -> Endpoint:
-    """The model takes what `loss` gives it. Failing that, what its `Input`s say, or a part of the batch."""
+    """An endpoint for the inputs that `loss` gives the model, or else for its `Input`s or a part of the batch."""
     declared = _declared(model)
     found = _as_called_by_loss(built, model, sample)
     if found is not None:
@@ -96,7 +96,7 @@ def of_model(built: Built, model: keras.Model, sample: Sample | None) -> Endpoin
 
 
 def of_function(built: Built, function: Callable, sample: Sample | None, name: str = "call") -> Endpoint:
-    """The first candidate signature on which it traces, and gives an output with a row for each input row."""
+    """The first candidate signature on which `function` traces, preferring one with a batch dimension in an output."""
     rowless, errors = [], []
     for endpoint in _candidates(built, function, sample):
         try:
@@ -116,7 +116,7 @@ def of_function(built: Built, function: Callable, sample: Sample | None, name: s
 
 
 def _candidates(built: Built, function: Callable, sample: Sample | None) -> Iterator[Endpoint]:
-    """A batch without its targets, a whole batch, what the models take, and raw text that `data` has vectorized."""
+    """Signatures to try: a batch without targets, a whole batch, each model's inputs, and raw text."""
     serve = _in_inference(built, function)
     if sample is not None:
         if type(sample.spec) is tuple and len(sample.spec) in (2, 3):
@@ -132,7 +132,7 @@ def _candidates(built: Built, function: Callable, sample: Sample | None) -> Iter
 
 
 def _as_called_by_loss(built: Built, model: keras.Model, sample: Sample | None) -> Endpoint | None:
-    """Its inputs are the arguments that hold tensors. The others keep the values that `loss` gave them."""
+    """An endpoint that calls the model as `loss` does. Tensor arguments become inputs; the others stay fixed."""
     if sample is None:
         return None
     arguments: dict[int | str, Any] = {}
@@ -147,7 +147,7 @@ def _as_called_by_loss(built: Built, model: keras.Model, sample: Sample | None) 
         return model_calls.call(model, arguments | dict(zip(keys, inputs, strict=True)))
 
     for training in (False, True):
-        with contextlib.suppress(Exception):  # `loss` may never call it, or call it in a branch or on replicas only.
+        with contextlib.suppress(Exception):  # `loss` may not call the model, or only in a branch or on replicas.
             traced = trace(built, functools.partial(inputs_of_model, training), [sample.spec])
             specs = tf.nest.map_structure(tf.type_spec_from_value, traced.structured_outputs)
             with Backup(graphs.written_variables(traced.graph)):
@@ -156,7 +156,7 @@ def _as_called_by_loss(built: Built, model: keras.Model, sample: Sample | None) 
 
 
 def _without_unused_keys(built: Built, endpoint: Endpoint) -> Endpoint:
-    """A batch that is a dict also holds the labels, which no request has."""
+    """Drops the keys of a dict batch that the function does not use, such as labels, which requests lack."""
     if len(endpoint.specs) != 1 or not isinstance(endpoint.specs[0], dict):
         return endpoint
     used: list[str] = []
@@ -188,7 +188,7 @@ def _declared(model: keras.Model) -> list[Any] | None:
 
 
 def _with_declared_sizes(specs: list[Any], declared: list[Any] | None) -> list[Any]:
-    """An `Input` that leaves a length free is served for any length, also where the data has only one."""
+    """Takes the shapes from the model's `Input`s, so that a variable length stays so even if the data has one size."""
 
     def merged(ours: Any, theirs: tf.TensorSpec) -> Any:
         if isinstance(ours, tf.TensorSpec) and ours.shape.is_compatible_with(theirs.shape):

@@ -33,7 +33,7 @@ class Evaluator:
         self._team, self._layout = built.hardware.team, Layout(trace.sums)
         self._recurrent = [layer for layer in built.layers if isinstance(layer, keras.layers.RNN) and layer.stateful]
         self._metric_variables = [variable for metric in trace.metrics.values() for variable in metric.variables]
-        # A pass must leave the training metrics, the next dropout masks, statistics and a stateful RNN as they were.
+        # State that a pass must not change: training metrics, RNG state, moving statistics and stateful RNNs' states.
         preserved = [variable for variable in built.variables().values() if is_seed(variable) or is_total(variable)]
         preserved += self._metric_variables + trace.written(built.statistics)
         preserved += [state for layer in self._recurrent for state in tf.nest.flatten(layer.states or [])]
@@ -70,7 +70,7 @@ class Evaluator:
             for index, page in enumerate(one_pass(self.stream, self._team, self._pace, 1 if each_batch else CAPACITY)):
                 if each_batch is None:
                     add(page)
-                elif goes_on:  # Else the rest is read and dropped, so that the next pass starts from the beginning.
+                elif goes_on:  # After a stop the rest is read and dropped, so that the next pass starts afresh.
                     goes_on = each_batch(index, functools.partial(results, page)) is not False
                 if not page.ends_pass:
                     between_pages(page.count)
@@ -82,7 +82,7 @@ class Evaluator:
 
     @contextlib.contextmanager
     def last_pass_in_metrics(self) -> Iterator[None]:
-        """Inside it the module's own metrics hold what the last `run` left in them, for `on_validation` to read."""
+        """Temporarily puts the last pass's values back in the module's metrics, for `on_validation` to read."""
         with Backup(self._metric_variables):
             for variable, value in zip(self._metric_variables, self._metric_values, strict=True):
                 variable.assign(value)

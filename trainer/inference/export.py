@@ -18,7 +18,7 @@ from trainer.messages import suggest
 from trainer.model.built import Built
 
 Place = Callable[[str, Callable[[str], object]], object]
-"""Has a function fill a scratch folder, and puts that at a path, as `Run.write_file` does."""
+"""(path, write): has `write` fill a scratch folder, and then moves that to `path`, like `Run.write_file`."""
 
 
 def _replace_folder(path: str, write: Callable[[str], object]) -> None:
@@ -27,7 +27,7 @@ def _replace_folder(path: str, write: Callable[[str], object]) -> None:
 
 
 def refuse_other_folders(paths: Iterable[str]) -> None:
-    """An export may replace an earlier one, and nothing else."""
+    """Raises if a path holds anything other than an earlier export."""
     for path in paths:
         names = files.entries(path)
         if os.path.isfile(path) or (names and {"saved_model.pb", "fingerprint.pb"}.isdisjoint(names)):
@@ -58,14 +58,14 @@ class Export:
         return cls(built, call, specs, paths)
 
     def build_layers(self) -> None:
-        """For a model that makes its weights at its first call, where there is no data to call it on."""
+        """Builds the model by tracing the endpoints, for when there is no data to call it on."""
         with self.built.hardware.scope():
             for key in self.paths:
                 endpoint = self._endpoint(key, None)
                 endpoints.trace(self.built, endpoint.function, endpoint.specs)
 
     def write(self, stream: Stream | None, place: Place = _replace_folder) -> None:
-        """Every worker exports, as making variables under a strategy waits for all. Only the chief's copy is kept."""
+        """Every worker exports, as creating variables under a strategy is collective. Only the chief's copy is kept."""
         team = self.built.hardware.team
         sample = None if stream is None else Sample(stream.peek(), stream.spec)
         for key, endpoint in {key: self._endpoint(key, sample) for key in self.paths}.items():
@@ -75,7 +75,7 @@ class Export:
             else:
                 with tempfile.TemporaryDirectory() as scratch:
                     write(scratch)
-        team.gather(None, "the end of an export")  # So the export is there when any worker returns.
+        team.gather(None, "the end of an export")  # A barrier, so that the export exists when any worker returns.
 
     def _endpoint(self, key: str, sample: Sample | None) -> Endpoint:
         built = self.built
@@ -92,7 +92,7 @@ class Export:
 def during_fit(built: Built, stream: Stream, run: Run, path: str, which: Any, call: Any, input_signature: Any) -> None:
     """What `Run.export` does. `which` chooses a checkpoint."""
     export = Export.plan(built, path, call, input_signature)
-    if run.is_chief:  # Inside the run's directory, `write_file` gives way to the user's files.
+    if run.is_chief:  # Inside the run's directory, `write_file` already avoids overwriting the user's files.
         refuse_other_folders(each for each in map(run.path, export.paths.values()) if not name_within(run.dir, each))
     if which is None:
         export.write(stream, run.write_file)

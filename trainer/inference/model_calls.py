@@ -16,17 +16,17 @@ from trainer.model.built import Built
 from trainer.traced import inference_mode
 
 Arguments = dict[int | str, Any]
-"""Those of a call, by position or keyword."""
+"""A call's arguments, by position or keyword."""
 Pad = Callable[[Any, Any], Any]
-"""Takes a batch and a value, and puts that where the batch lacks targets and weights."""
+"""(batch, filler) -> the batch with the filler in place of its missing targets and weights."""
 
 
 class _Reached(BaseException):
-    """Ends `loss` at its call of the model. It is no Exception, so Keras and the user's code let it pass."""
+    """Aborts `loss` when it calls the model. A BaseException, so that `except Exception` does not catch it."""
 
 
 def arguments_from_loss(built: Built, model: keras.Model, batch: Any, training: bool = False) -> Arguments:
-    """Runs `loss` as far as its first call of the model, and returns that call's arguments but for `training`."""
+    """Runs `loss` up to its first call of the model, and returns that call's arguments except `training`."""
     calls: list[Arguments] = []
 
     def intercept(call: Callable, *positional: Any, **keywords: Any) -> None:
@@ -46,15 +46,15 @@ class Preparation(NamedTuple):
     """What `loss` does to a split's inputs before it calls the model."""
 
     pad: Pad | None
-    """What a batch needs for `loss` to get that far. None if `loss` reads the missing targets first."""
+    """Completes a batch so that `loss` reaches the model. None if `loss` reads the missing targets first."""
     is_plain: bool
-    """Whether it keeps the rows, draws no noise and changes no state."""
+    """Whether `loss` keeps the number of rows and changes no state, including RNG state."""
     changes_values: bool
-    """Apart from Gaussian noise, a mask, and rows that it appends."""
+    """Whether `loss` changes the input values, not counting Gaussian noise, masking and appended rows."""
 
 
 def preparation(built: Built, model: keras.Model, batch: Any) -> Preparation | None:
-    """None if `loss` cannot be run as far as the model."""
+    """Probes what `loss` does to the inputs. None if `loss` cannot be run as far as the model."""
     given = list(filter(tf.is_tensor, tf.nest.flatten(batch)))
     sources, size = tf.nest.flatten(batch, expand_composites=True), int(rows(given))
     keys: list[Any] = []
@@ -87,7 +87,7 @@ def preparation(built: Built, model: keras.Model, batch: Any) -> Preparation | N
             found = Preparation(pad if target is None else None, keeps_rows and keeps_state, not keeps_values)
             if keeps_rows:
                 return found
-            first = first or found  # `batch[0]` may have taken a row for the inputs.
+            first = first or found  # Keep looking: `batch[0]` may have picked a row, not the inputs.
         if first:
             break
     return first
@@ -98,7 +98,7 @@ def _without_spread(draw: Callable, *arguments: Any, **options: Any) -> Any:
 
 
 def _begins_with(tensor: tf.Tensor, source: tf.Tensor) -> bool:
-    """Up to a cast and a mask. Scaling or shifting would leave hardly any value as it was, but for zeros."""
+    """Whether `tensor` starts with `source`, up to a cast and a mask. Scaling or shifting would change most values."""
     other = np.ravel(source)
     one = np.ravel(tensor)[: other.size]
     if one.size != other.size or object in (one.dtype, other.dtype):
@@ -120,7 +120,7 @@ def call(model: keras.Model, arguments: Arguments) -> Any:
 
 
 def ways_to_call(model: Any, spec: Any) -> list[Callable[[Any], Any]]:
-    """Data made for training has targets too, which the model cannot take."""
+    """The calls to try, as a batch made for training also holds targets, which the model cannot take."""
 
     def with_all(batch: Any) -> Any:
         return model(batch, training=False)
@@ -151,7 +151,7 @@ def _was_built_on_one_tensor(model: Any) -> bool:
 
 
 def _was_stacked_implicitly(batch: tuple) -> bool:
-    """An op that wants one tensor makes one of a tuple, if the shapes allow. `tf.stack` gives its op its own name."""
+    """Whether an op auto-packed the tuple into one tensor. An explicit `tf.stack` is told apart by its op's name."""
     if not tf.is_symbolic_tensor(batch[0]):
         return False
     return any(op.type == "Pack" and "stack" not in op.name.rpartition("/")[2] for op in batch[0].consumers())

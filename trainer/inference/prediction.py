@@ -37,7 +37,7 @@ class Predictor:
     def __init__(
         self, built: Built, model: Any, call: Callable | None, stream: Stream, compile: str, is_split: bool
     ) -> None:
-        """`call` takes a batch. Without it, `model` takes the batch's inputs. A split's batches also suit `loss`."""
+        """`call` takes a batch; without it, `model` gets the batch's inputs. `is_split`: the data is from `data`."""
         self._built, self._stream = built, stream
         ways = model_calls.ways_to_call(model, stream.spec) if call is None else [call]
         found = model_calls.preparation(built, model, stream.peek()) if call is None and is_split else None

@@ -30,7 +30,7 @@ def write(built: Built, endpoint: Endpoint, folder: str) -> None:
     root.trainable_variables = [variable for variable in root.variables if variable.trainable]
     root.non_trainable_variables = [variable for variable in root.variables if not variable.trainable]
     root.captured = tf.train.Checkpoint(owners=owners)
-    root.itself = root  # A cycle, so that `load(path).signatures[name](...)` does not free the weights as it goes.
+    root.itself = root  # A reference cycle, so that `load(path).signatures[name](...)` does not free the weights.
     exact = tf.function(endpoint.function, input_signature=endpoint.specs, autograph=False)
     root.serve = _with_overloads(endpoint) or exact
     saved_model_internals.keep_alive(root.serve, root.captured)
@@ -41,7 +41,7 @@ def write(built: Built, endpoint: Endpoint, folder: str) -> None:
 
 
 def _this_host() -> str:
-    """A pod's hosts hold the variables, but the folder is on this machine."""
+    """This machine's device for file I/O. A pod's hosts hold the variables, but the folder is here."""
     with files.on_this_host():
         return tf.zeros([]).device
 
@@ -49,7 +49,7 @@ def _this_host() -> str:
 def _owners(built: Built, graph: tf.Graph) -> list[Any]:
     """The variables, lookup tables and tokenizers that the graph uses, be they in a layer, a closure or a global."""
     handles = [id(tensor) for tensor in graph.external_captures if tensor.dtype == tf.resource]
-    known = [*graphs.variables(graph), *map(raw, built.variables().values())]  # A graph does not list a TPU's.
+    known = [*graphs.variables(graph), *map(raw, built.variables().values())]  # A graph does not list TPU variables.
     owners = {id(handle): variable for variable in known for handle in internals.handles(variable)}
     if not owners.keys() >= set(handles):
         for each in gc.get_objects():
@@ -61,7 +61,7 @@ def _owners(built: Built, graph: tf.Graph) -> list[Any]:
 def _with_overloads(endpoint: Endpoint) -> Any:
     """Where the data and the model's `Input`s differ, as uint8 pixels and a float32 `Input` do, `serve` takes both.
 
-    One signature would refuse one of them, or round a NumPy array of floats to integers in silence.
+    A single signature would reject one of them, or silently round a NumPy array of floats to integers.
     """
 
     def key(specs: list[Any]) -> str:
@@ -84,7 +84,7 @@ def _as_numpy_makes_it(spec: Any) -> Any:
 
 
 def _with_flat_names(serve: Any, specs: list[Any]) -> Any:
-    """A server's signature has one dense tensor for each name, in and out."""
+    """Wraps `serve` for a serving signature, whose inputs and outputs are named dense tensors."""
     flat = tf.nest.flatten(specs, expand_composites=True)
     names = [re.sub(r"\W", "_", name) for name in _names(specs[0] if len(specs) == 1 else specs, "input")]
 
@@ -98,7 +98,7 @@ def _with_flat_names(serve: Any, specs: list[Any]) -> Any:
 
 
 def _names(structure: Any, stem: str) -> list[str]:
-    """For each dense tensor its key in a dict, the name of its spec, or the stem and its position."""
+    """A name for each dense tensor: its dict key, its spec's name, or `stem` and its position."""
     if isinstance(structure, dict):
         names = []
         for key in sorted(structure):
@@ -113,14 +113,14 @@ def _check(built: Built, endpoint: Endpoint, graph: tf.Graph, folder: str) -> No
     """Loads the export, and compares it on one batch with the Python code."""
     loaded = tf.saved_model.load(folder, options=tf.saved_model.LoadOptions(experimental_io_device=_this_host()))
     example = endpoint.example
-    with Backup(graphs.written_variables(graph)):  # Such as seeds, which the export has as they are now.
+    with Backup(graphs.written_variables(graph)):  # Such as RNG state, which must match the export's.
         try:
             example = example or tf.nest.map_structure(_made_up, endpoint.specs)
             expected = endpoint.function(*example)
         except Exception:
             if endpoint.example:
                 raise
-            return  # Made-up input is no valid JPEG, for one.
+            return  # Synthetic input may be invalid, as for a JPEG decoder.
     served = loaded.serve(*example)
     is_16_bit = any(layer.compute_dtype in ("float16", "bfloat16") for layer in built.layers)
     tolerance = _TOLERANCE_16_BIT if is_16_bit else _TOLERANCE

@@ -24,7 +24,7 @@ class Totals:
         self._sums = np.add.accumulate(np.concatenate([self._sums[None], vectors]))[-1]
 
     def means(self) -> dict[str, float]:
-        """A term with no weight is left out, and a name with no other terms is NaN."""
+        """Each name's sum of term means. Terms of zero weight are left out; a name with no terms left is NaN."""
         totals, weights = self._sums.tolist()
         means = {}
         for name, places in self._places.items():

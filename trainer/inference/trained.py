@@ -32,7 +32,7 @@ def read(run_dir: str | None, which: str | int | None, module: Module) -> Checkp
 
 
 class SetupFromCheckpoint(Setup):
-    """It takes the run's seed, so that `data` splits as it did there, and tells where the module differs."""
+    """Uses the run's seed, so that `data` makes the same splits, and warns if the module differs from the run's."""
 
     def __init__(self, settings: Settings, module: Module, hardware: Hardware, checkpoint: Checkpoint) -> None:
         super().__init__(settings, module, hardware, checkpoint.saved.identity["seed"], checkpoint)
@@ -49,7 +49,7 @@ class SetupFromCheckpoint(Setup):
 
 @contextlib.contextmanager
 def temporarily(built: Built, checkpoint: Checkpoint) -> Iterator[None]:
-    """Gives a trained module a checkpoint's weights, and then its own again."""
+    """Loads a checkpoint's weights into a trained module, and restores its own on exit."""
     loader, seed = Loader(built, checkpoint.saved, checkpoint.path, averaged=True), built.past.seed
     try:
         loader.load_all()

@@ -84,12 +84,12 @@ class Inference:
                 stack.enter_context(trained.temporarily(setup.built, checkpoint))
                 comparison.warn_of_another_module(setup.built, checkpoint)
             elif which is not None:
-                setup.built.past.trained = False  # So the next verb loads the final model, as it would have.
+                setup.built.past.trained = False  # So that the next verb loads the final model, not this checkpoint.
             export.write(stream)
             return list(export.paths.values())
 
     def _is_trained(self, module: Module) -> bool:
-        """Builds a module that was given a model. It counts as trained, unless `build` only builds on that model."""
+        """Whether the module is trained. A user-set `module.model` counts as trained, unless `build` reuses it."""
         if built.past_of(module) is None and built.given_model(module) is not None:
             seed = self.settings.seed
             if seed is None and self.run_dir:
@@ -140,7 +140,7 @@ class Inference:
 
 
 def _any_split(setup: Setup, stack: contextlib.ExitStack) -> Stream | None:
-    """None where `data` gives nothing here, as on a server. If the export then fails, its error says why."""
+    """The "val" or "train" stream, or None if neither can be read. Read errors become notes on a later error."""
     for split in ("val", "train"):
         try:
             stream = setup.stream_or_none(split, training=split == "train")
