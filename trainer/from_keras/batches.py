@@ -10,7 +10,7 @@ WHOLE = "whole_element"
 
 
 def as_fit_reads(parts: tuple) -> tuple:
-    """To Keras a list of arrays is several inputs or targets, and None is an input or a weight that is left out."""
+    """Normalizes as Keras does: a list of arrays is several inputs or targets, and None is an omitted one."""
     while len(parts) > 1 and parts[-1] is None:
         parts = parts[:-1]
     row_counts = {part.shape[0] for part in parts if is_array(part)}
@@ -24,7 +24,7 @@ def as_fit_reads(parts: tuple) -> tuple:
 
 
 def whole(dataset: tf.data.Dataset) -> tf.data.Dataset:
-    """Each element under `WHOLE`, as a batch of one row. Rows are read from the first leaf, and keys are sorted."""
+    """Wraps each element under `WHOLE` as a one-row batch. The "row" key sorts first, so it sets the row count."""
     return tf.data.Dataset.zip({"row": tf.data.Dataset.range(1).batch(1, drop_remainder=True).repeat(), WHOLE: dataset})
 
 
@@ -41,7 +41,7 @@ def _rows(value: Any) -> int:
 
 
 def without_nones(value: Any) -> Any:
-    """An empty tuple stands for each None: it has no array, and keeps its place in a batch."""
+    """Replaces each None by an empty tuple, which holds no array but keeps its position in the batch."""
     return _replaced(value, lambda each: each is None, ())
 
 
@@ -60,7 +60,7 @@ def _replaced(value: Any, is_old: Any, new: Any) -> Any:
 
 
 def by_output(sample_weight: Any, model: keras.Model, y_pred: Any) -> Any:
-    """Weights in a dict by name, in the structure of the model's outputs. An output that is not named has none."""
+    """Reorders a dict of sample weights to match the model's outputs. An output that is not named gets None."""
     if not isinstance(sample_weight, Mapping):
         return sample_weight
     names = list(y_pred) if isinstance(y_pred, Mapping) else getattr(model, "output_names", None)

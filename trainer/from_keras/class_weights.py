@@ -25,7 +25,7 @@ def checked(class_weight: Any) -> dict[int, float] | None:
 
 
 def of_labels(class_weight: dict[int, float], y: Any, output: Any, sample_weight: Any) -> tf.Tensor:
-    """A class that is not named weighs 1. `output` is the model's, or None where that is not known."""
+    """Each label's weight, 1 for an unlisted class. `output` is the model's output, or None if unknown."""
     if sample_weight is not None:
         raise ValueError("The data has sample weights, and class_weight is given too. Multiply them into one.")
     if y is None or tf.nest.is_nested(y):
@@ -38,7 +38,7 @@ def of_labels(class_weight: dict[int, float], y: Any, output: Any, sample_weight
 
 
 def _labels(y: tf.Tensor, output: Any) -> tf.Tensor:
-    """Targets with fewer axes than the output are labels already, as those of each frame or pixel are."""
+    """Class indices from one-hot or sparse targets. Targets of lower rank than the output are already indices."""
     y = tf.cast(y, tf.float32)
     output_rank = len(getattr(keras.tree.flatten(output)[0], "shape", ()))
     if y.shape.rank <= 1 or y.shape.rank < output_rank:

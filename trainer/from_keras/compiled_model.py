@@ -41,18 +41,18 @@ class CompiledModel(Traits):
 
     def build(self) -> keras.Model:
         model = self._model()
-        if isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy):  # One worker must read them alone.
+        if isinstance(self.strategy, tf.distribute.MultiWorkerMirroredStrategy):  # One worker must read totals alone.
             compile_internals.keep_totals_on_each_replica(model.metrics_variables)
         self.names = Names(model)
         self.latest: dict[str, Any] = {}
         self.metrics = ModelMetrics(model, self.names, self.latest)
         self.step_logs: dict[bool, StepLogs] = {}
-        """By `training`, for each pass that runs the model's own method."""
+        """By the value of `training`, for each mode that runs the model's own `train_step` or `test_step`."""
         if self._uses_train_step or overrides(model, "train_step"):
             self.step_logs[True] = StepLogs(model, self.names, self.latest)
         if self.step_logs or overrides(model, "test_step"):
             self.step_logs[False] = StepLogs(model, self.names, self.latest)
-        # Formats 1 and 2 lack both, and these initial values are what they meant.
+        # Checkpoint formats 1 and 2 lack both variables, so these initial values must be right for them.
         self._steps_before = tf.Variable(self._steps_taken(model), dtype=tf.int64, trainable=False)
         self._order_offset = tf.Variable(0, dtype=tf.int64, trainable=False)
         return model
@@ -88,10 +88,10 @@ class CompiledModel(Traits):
             return batches.as_fit_reads(data)
         if not isinstance(data, tf.data.Dataset):
             return data
-        if not all(hasattr(spec, "dtype") for spec in tf.nest.flatten(data.element_spec)):  # The spec of None has none.
+        if not all(hasattr(spec, "dtype") for spec in tf.nest.flatten(data.element_spec)):  # None's spec has no dtype.
             data = data.map(lambda *parts: batches.without_nones(parts))
         if self._has_preprocessor:
-            # In the pipeline it runs ahead of the step, which then holds no text and can be compiled.
+            # Preprocess in the pipeline, so that the step gets no strings and XLA can compile it.
             return data.map(lambda *batch: {_PREPROCESSED: self._prepared(batch)})
         return data
 
@@ -105,7 +105,7 @@ class CompiledModel(Traits):
 
     @property
     def loss_has_penalties(self) -> bool:
-        """A model's own `compute_loss` decides what becomes of `model.losses`."""
+        """A model's own `compute_loss` decides whether to add `model.losses`."""
         return overrides(self.model, "compute_loss")
 
     @property
@@ -221,7 +221,7 @@ class CompiledModel(Traits):
 
 
 def _state_of(optimizer: keras.Optimizer) -> list[keras.Variable]:
-    """Its variables without the learning rates, which follow the script and not the checkpoint."""
+    """The optimizer's variables without the learning rates, which come from the script, not the checkpoint."""
     rates = set(map(id, optimizer_internals.rate_variables(parts_of(optimizer))))
     return [variable for variable in optimizer.variables if id(variable) not in rates]
 

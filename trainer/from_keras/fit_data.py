@@ -23,9 +23,9 @@ class Split(NamedTuple):
     batch_size: int | None = None
     """None where the data comes in batches."""
     steps: int | None = None
-    """The batches of an epoch, unless those are the whole of the data."""
+    """The number of batches in an epoch, or None if an epoch is the whole of the data."""
     nominal_steps: int | None = None
-    """What Keras tells its callbacks."""
+    """The `steps` that Keras reports to its callbacks."""
 
     @classmethod
     def of(cls, parts: tuple | None, batch_size: int | None, steps: int | None) -> "Split":
@@ -56,7 +56,7 @@ class Split(NamedTuple):
 
 
 class _Replayed:
-    """Gives a generator at its first call. If that ends, later calls give its batches again, unless they were large."""
+    """Makes a one-shot generator repeatable by caching its batches, up to `_MOST_KEPT_BYTES`."""
 
     def __init__(self, generator: Iterator[Any]) -> None:
         self._generator = generator
@@ -65,7 +65,7 @@ class _Replayed:
         self._draws: Callable[[], contextlib.AbstractContextManager[None]] = contextlib.nullcontext
 
     def __call__(self) -> Iterator[Any]:
-        """A resumed run reads the rest of the first pass in a later call, where it must draw the same numbers."""
+        """Replays the cache, and then continues the generator with its earlier RNG state, as a resumed run needs."""
         is_later = bool(self._kept)
         yield from list(self._kept)
         while True:
@@ -80,14 +80,14 @@ class _Replayed:
 
     def _keep(self, batch: Any) -> None:
         self._bytes += sum(map(_bytes, tf.nest.flatten(batch)))
-        # A generator may fill the same arrays again.
+        # Copy, as a generator may reuse its buffers.
         self._kept.append(tf.nest.map_structure(lambda leaf: leaf.copy() if type(leaf) is np.ndarray else leaf, batch))
         if self._bytes > _MOST_KEPT_BYTES:
             self._kept = []
 
 
 def as_fit_begins(data: Any) -> Any:
-    """`fit` calls a `PyDataset`'s `on_epoch_end` before the first epoch too, and many shuffle their rows only there."""
+    """Calls a `PyDataset`'s `on_epoch_end` before the first epoch, as `fit` does: many shuffle only there."""
     if not isinstance(data, keras.utils.PyDataset):
         return data
 
@@ -118,12 +118,12 @@ def evaluation(model: keras.Model, parts: tuple, batch_size: int | None, steps: 
 
 
 def _bytes(leaf: Any) -> int:
-    """Roughly, with what the object itself takes."""
+    """A rough size, including the object's overhead."""
     return 200 + getattr(leaf, "nbytes", 4 * math.prod(size or 1 for size in getattr(leaf, "shape", ())))
 
 
 def splits(parts: tuple, validation_data: Any, fraction: float) -> tuple[tuple, tuple | None]:
-    """The x, y and sample_weight of training and of validation. A `fraction` is the last rows, before any shuffle."""
+    """(x, y, sample_weight) for training and for validation. `fraction` takes the last rows, before any shuffle."""
     if parts[0] is None:
         raise ValueError("fit_keras needs training data as x, such as an array or a dataset; got None.")
     if validation_data is not None:

@@ -14,7 +14,7 @@ _MEANS = ("sum_over_batch_size", "mean", "mean_with_sample_weight")
 
 
 def values(outputs: list[Output]) -> dict[str, Any]:
-    """The total, and where there are several losses each by itself, without its `loss_weights`."""
+    """The total loss and, if there are several, each output's loss before `loss_weights`."""
     means = [_mean(output) for output in outputs]
     found = {"loss": _total(outputs, means)}
     if len(outputs) > 1:
@@ -23,7 +23,7 @@ def values(outputs: list[Output]) -> dict[str, Any]:
 
 
 def _total(outputs: list[Output], means: list[Any]) -> SumOfMeans:
-    """The means over rows become one term, as each term costs a backward pass where a batch is split."""
+    """Merges the per-example losses into one term, as several terms cost an extra pass when a batch is split."""
     terms = []
     by_row = []
     for output, mean in zip(outputs, means, strict=True):
@@ -36,7 +36,7 @@ def _total(outputs: list[Output], means: list[Any]) -> SumOfMeans:
     if by_row:
         rows: Any = tf.add_n(by_row)
         if any(output.sample_weight is not None for output in outputs):
-            rows = Weighted(rows, 1.0)  # Spares it the warning of unmasked padding.
+            rows = Weighted(rows, 1.0)  # Avoids the warning about unmasked padding.
         terms.insert(0, Term((), rows))
     return SumOfMeans(tuple(terms))
 
@@ -63,7 +63,7 @@ def _mean(output: Output) -> Any:
             if mask is not None:
                 sample_weight *= _lined_up(mask, elements, output.name)
             return Weighted(elements, sample_weight)
-        elements *= sample_weight  # Keras divides by the number of elements, and not by the sum of these.
+        elements *= sample_weight  # Keras divides by the number of elements, not by the sum of the weights.
     return elements if mask is None else Weighted(elements, mask)
 
 

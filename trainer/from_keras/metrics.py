@@ -1,4 +1,4 @@
-"""What `model.fit` would report. Each class does what the Trainer asks of a `keras.Metric`."""
+"""The metrics that `model.fit` would report. Each class has the part of `keras.Metric` that the Trainer uses."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -15,7 +15,7 @@ from trainer.traits import FullNames
 
 class _Metrics:
     def __init__(self, model: keras.Model, names: Names, latest: dict[str, Any]) -> None:
-        """`latest` is kept filled with the last `result` of any of the model's, under Keras's names."""
+        """`latest` is a shared dict that each call of `result` fills with its values, under Keras's names."""
         self._model, self._names, self._latest = model, names, latest
 
     @property
@@ -32,10 +32,10 @@ class _Metrics:
 
 
 class ModelMetrics(_Metrics):
-    """All the metrics of a model as one. Which there are is only known at the first batch."""
+    """All of a model's metrics as one. The set is known only after the first batch."""
 
     def reported(self) -> list[keras.Metric]:
-        """Keras's running mean of each output's loss is updated only under a model's own `compute_loss`."""
+        """The metrics to report. Keras's per-output loss trackers are updated only under a custom `compute_loss`."""
         compiled_loss = compile_internals.compiled_loss(self._model)
         has_own_loss = overrides(self._model, "compute_loss", keras.Model)
         idle = [] if compiled_loss is None or has_own_loss else compiled_loss.metrics
@@ -77,7 +77,7 @@ class StepLogs(_Metrics):
             variable.assign(value if variable.shape.rank else tf.reduce_mean(value))
 
     def _variable_for(self, name: str, value: tf.Tensor) -> tf.Variable:
-        """A metric's vector keeps its members. Any other, such as a loss for each example, is reported as its mean."""
+        """A vector metric keeps its shape. Any other value, such as a per-example loss, is reported as its mean."""
         keeps_shape = value.shape.rank and value.shape.is_fully_defined() and name in self._of_metrics()
         dtype = tf.float64 if value.dtype == tf.float64 else tf.float32
         return zeros(value.shape if keeps_shape else (), dtype)
@@ -103,7 +103,7 @@ class StepLogs(_Metrics):
 
 
 def _flat(results: Mapping[str, Any]) -> dict[str, Any]:
-    """Keras reports the members of a dict under their own keys."""
+    """Flattens nested dicts, keeping only the inner keys, as Keras does."""
     found: dict[str, Any] = {}
     for name, value in results.items():
         found |= _flat(value) if isinstance(value, Mapping) else {name: value}

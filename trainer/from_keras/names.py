@@ -1,4 +1,4 @@
-"""Keras numbers unnamed layers and metrics through the process, so the second model that is made reports "auc_1"."""
+"""Stable metric names. Keras's name counters are process-wide, so a second model reports "auc_1" for "auc"."""
 
 import collections
 import re
@@ -30,7 +30,7 @@ class Names:
                     self._renamed[f"{stem}_{number}"] = f"{stem}_{place}" if place else stem
 
     def stable(self, name: str) -> str:
-        """`name` may join several, as "dense_7_auc_2" does."""
+        """The process-independent form of `name`, which may join several names, as "dense_7_auc_2" does."""
         stable = name
         if self._renamed:
             any_of_them = "|".join(sorted(self._renamed, key=len, reverse=True))
@@ -41,5 +41,5 @@ class Names:
         return stable
 
     def original(self, stable: str) -> str:
-        """Keras's name in this process, for one that `stable` has returned. Any other stays as it is."""
+        """The inverse of `stable`. An unknown name is returned unchanged."""
         return self._originals.get(stable, stable)

@@ -1,4 +1,4 @@
-"""A model's own `fit` runs as it is, and its `super().fit` leads to ours."""
+"""Runs a model's overridden `fit`, and redirects its `super().fit` to `fit_keras`."""
 
 import functools
 import inspect
@@ -10,11 +10,11 @@ from typing import Any
 from trainer.backend import patching
 from trainer.messages import warn
 
-_LIBRARIES = ("keras.", "keras_hub.")  # The `fit` of keras-hub only preprocesses, as our data does too.
+_LIBRARIES = ("keras.", "keras_hub.")  # keras-hub's `fit` only preprocesses, which `CompiledModel` does too.
 
 
 def honoured(option_names: Collection[str]) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Decorates our `fit`. Arguments among `option_names` go straight to it, unless the model's `fit` names them."""
+    """Decorates `fit_keras`. Arguments in `option_names` bypass the model's `fit`, unless that declares them."""
 
     def decorated(fit: Callable[..., Any]) -> Callable[..., Any]:
         only_ours = set(option_names) - set(inspect.signature(fit).parameters)
@@ -51,13 +51,13 @@ def honoured(option_names: Collection[str]) -> Callable[[Callable[..., Any]], Ca
 
 
 def _is_inside_fit(model: Any) -> bool:
-    """A `fit` that calls `fit_keras(self, ...)` must not be run a second time."""
+    """Whether the model's `fit` is on the call stack. One that calls `fit_keras(self, ...)` must not run again."""
     frames = (frame for frame, _ in traceback.walk_stack(None) if frame.f_code.co_name == "fit")
     return any(frame.f_locals.get("self") is model for frame in frames)
 
 
 def _for_call(number: int, options: dict[str, Any]) -> dict[str, Any]:
-    """A later `super().fit` is a run of its own, which starts from the weights that the last one left."""
+    """The options for the nth `super().fit`. Each later call is a separate run, from the last one's weights."""
     if number == 1:
         return options
     run_dir = options.get("run_dir")
