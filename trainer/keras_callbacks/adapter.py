@@ -47,7 +47,7 @@ class KerasCallbacks(LoopCallback):
         params: dict[str, Any] | None = None,
         own_evaluate: Callable[..., dict[str, Any]] | None = None,
     ) -> None:
-        """The arguments are those of `Model.fit`. `params` replace those that follow from the Trainer's.
+        """The arguments are those of `Model.fit`. `params` override those derived from the Trainer's settings.
 
         `own_evaluate(callbacks=...)` validates in place of the Trainer, and returns Keras's logs.
         """
@@ -103,7 +103,7 @@ class KerasCallbacks(LoopCallback):
         epochs = length.max_epochs or math.ceil((length.steps or 1) / (length.epoch_steps or math.inf)) or 1
         verbose = int(run.settings["trainer"]["progress"])
         self.params = {"verbose": verbose, "epochs": epochs, "steps": length.epoch_steps} | self._given_params
-        if self._own_evaluate:  # So that our own monitors accept these names.
+        if self._own_evaluate:  # So that the Trainer's own callbacks can monitor these names.
             run.names += [f"val_{name}" for name in run.names if name not in self._learner.planner.reported_names]
         if not model.compiled:
             stock.choose_modes(self.callbacks, self._built.metrics)
@@ -114,7 +114,7 @@ class KerasCallbacks(LoopCallback):
         self._follow_backup(run)
 
     def _follow_backup(self, run: Run) -> None:
-        """`BackupAndRestore` may just have loaded a model that is some epochs in."""
+        """Adopts the epoch that `BackupAndRestore` may just have restored."""
         epoch = callback_internals.restored_epoch(self._view.model)
         if epoch:
             self._position.first_epoch = epoch
@@ -157,7 +157,7 @@ class KerasCallbacks(LoopCallback):
         }
 
     def _warn_of_missed_changes(self) -> None:
-        """`fit` traces after the hooks that precede the first step, and not all of them can come so early here."""
+        """Warns of hooks that changed a constant after the trace. `model.fit` traces later, and would see that."""
         now = self._constants()
         if changed := [name for name, value in self._traced_constants.items() if now.get(name) != value]:
             warn(
@@ -166,7 +166,7 @@ class KerasCallbacks(LoopCallback):
             )
 
     def on_step(self, run: Run) -> None:
-        """Also at an epoch's end, where the last group of `steps_per_execution` batches may be short."""
+        """Calls the batch-end hooks. Also used at an epoch's end, for a short last `steps_per_execution` group."""
         batch = self._position.batch
         if batch is not None:
             self._set_batch(None)
@@ -197,10 +197,10 @@ class KerasCallbacks(LoopCallback):
         return results
 
     def on_validation(self, run: Run) -> None:
-        """Keras's epoch ends here where it can, as the model still has the weights that were scored."""
+        """Calls Keras's `on_epoch_end` here if it is due, while the model still has the validated weights."""
         if self._epoch_logs is not None:
             if (tested := _of_validation(self._epoch_logs)) and not self._own_evaluate:
-                self._view.note_metrics(tested)  # The metrics now hold that pass.
+                self._view.note_metrics(tested)  # The metrics now hold the validation pass.
             for name, value in self._end_epoch(run, self._epoch_logs).items():
                 if name not in run.names and name != "step" and name.isprintable():
                     run.log(name, value)
@@ -219,7 +219,7 @@ class KerasCallbacks(LoopCallback):
         del self._built, self._learner, self._view, self._group  # The Trainer outlives the run.
 
     def _set_batch(self, batch: int | None) -> None:
-        """`every` becomes the one step after which `on_step` is due."""
+        """Records the open batch, and sets `every` so that `on_step` is next due when that batch ends."""
         self._position.batch = batch
         self.every = _NEVER if batch is None else self._position.epoch_start + batch + self._view.steps_per_execution
 
@@ -247,7 +247,7 @@ class KerasCallbacks(LoopCallback):
         return logs if self._position.bad_loss is None else logs | {"loss": self._position.bad_loss}
 
     def _validated(self, run: Run, evaluate: Callable[..., dict[str, float]]) -> tuple[dict[str, float], dict]:
-        """The Trainer's results, and the logs that Keras makes of those of "val"."""
+        """Returns the Trainer's validation results, and Keras's logs for the "val" split."""
         model, group = self._view.model, self._view.steps_per_execution
         unfinished: list[tuple[int, dict[str, Any]]] = []
 

@@ -1,4 +1,4 @@
-"""A Keras callback has no `get_state`, so its plain attributes and its variables stand for its state."""
+"""A Keras callback has no `get_state`, so its plain attributes and its variables are saved as its state."""
 
 import collections
 import functools
@@ -25,9 +25,9 @@ class _NotPlain(Exception):
 
 
 class Attributes:
-    """Make it before the callback's first hook.
+    """Saves and restores a callback's attributes. Create it before the callback's first hook.
 
-    What the hooks have changed is restored. The rest are settings, which a script may edit before it resumes.
+    Attributes that hooks changed are restored. The rest are settings, which a script may edit before it resumes.
     """
 
     def __init__(self, callback: keras.callbacks.Callback, unsaved: Collection[str]) -> None:
@@ -51,13 +51,13 @@ class Attributes:
         return state
 
     def set_state(self, state: dict[str, dict[str, Any]]) -> None:
-        """Unchanged values are restored too where hooks have since moved them: at this start, or in a notebook."""
+        """Also restores values saved as unchanged if a hook has since changed them, or the callback was used before."""
         held = vars(self._callback)
         moved = {name: each for name, each in state["unchanged"].items() if self._was_used or self._has_changed(name)}
         for name, saved in (state["changed"] | moved).items():
             try:
                 _encoded(held.get(name), name)
-            except _NotPlain:  # It now holds something that `on_train_begin` has opened.
+            except _NotPlain:  # The attribute now holds a live object, such as a file from `on_train_begin`.
                 continue
             held[name] = _filled(held.get(name), _decoded(saved))
         for name, values in state["variables"].items():
@@ -71,7 +71,7 @@ class Attributes:
         return name in held and (name not in self._initial or _fingerprint(held[name]) != self._initial[name])
 
     def _own_variables(self, value: Any) -> list[Any]:
-        """Without those of the model in training, which the checkpoint has anyway."""
+        """The value's variables, except the model's, which the checkpoint has anyway."""
         found = _variables(value)
         known = set(map(id, getattr(self._callback.model, "variables", ()))) if found else ()
         return [variable for variable in found if id(variable) not in known]
@@ -81,7 +81,7 @@ class Attributes:
 
 
 def _variables(value: Any) -> list[Any]:
-    """Those of a variable, a metric or a layer, or of a list or a dict of those."""
+    """The variables of a variable, a metric or a layer, or of a list or a dict of those."""
     if isinstance(value, keras.Variable | tf.Variable):
         return [value]
     if isinstance(value, keras.Metric | keras.Layer):
@@ -125,7 +125,7 @@ def _decoded(saved: Any) -> Any:
 
 
 def _filled(held: Any, value: Any) -> Any:
-    """A container keeps its identity and its class, as the script may hold it too."""
+    """Refills `held` in place if it is a matching container, as the script may hold a reference to it."""
     if isinstance(held, dict | set) and isinstance(held, type(value)):
         held.clear()
         held.update(value)
@@ -138,7 +138,7 @@ def _filled(held: Any, value: Any) -> Any:
 
 
 def _fingerprint(value: Any) -> Any:
-    """Equal while the value stays the same. It keeps no large copy."""
+    """A token that stays equal while the value is unchanged. It copies no large array."""
     if isinstance(value, np.ndarray):
         sample = value if value.size <= _LARGE else value.flat[:: value.size // _SAMPLED]
         return id(value), hash(sample.tobytes())
@@ -150,7 +150,7 @@ def _fingerprint(value: Any) -> Any:
 
 
 def _size(value: Any) -> int:
-    if isinstance(value, str):  # More than a word may hold a secret in a form that masking does not know, as a URL can.
+    if isinstance(value, str):  # A long string counts as large: it may hide a secret that masking misses, as in a URL.
         return 1 if re.fullmatch(r"[\w ]{0,16}", value) else _FEW + 1
     if isinstance(value, np.ndarray | tf.Tensor):
         return int(np.prod(value.shape))

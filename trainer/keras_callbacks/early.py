@@ -1,6 +1,6 @@
-"""The hooks that `fit` calls before it traces the step or reads the data, so that all that they change counts.
+"""The hooks that `model.fit` calls before it traces the step or reads data, so that their changes take effect.
 
-`fit_keras` calls them before the run is set up, also in a run that will resume, whose trace must be the same.
+`fit_keras` calls them before the run is set up, even for a resumed run, whose trace must be the same.
 """
 
 import contextlib
@@ -18,10 +18,10 @@ from trainer.keras_callbacks import stock
 
 
 class BegunEpoch(NamedTuple):
-    """What the run needs of an early `on_epoch_begin` when it gets to its first step."""
+    """The effects of an early `on_epoch_begin`, which the run applies at its first step."""
 
     callbacks: list[keras.callbacks.Callback]
-    """These must not get it again, nor the first `on_train_batch_begin`."""
+    """The callbacks that already got the first `on_epoch_begin` and `on_train_batch_begin`."""
     rates: Backup
     """The learning rates as the hooks left them. The run assigns them, and so saves them like any other hook's."""
 
@@ -42,7 +42,7 @@ def begin_training(
 def begin_epoch(
     callbacks: list[keras.callbacks.Callback], model: keras.Model, epoch: int, seed: int | None
 ) -> BegunEpoch | None:
-    """Also begins its first batch. Keras's own `on_epoch_begin` hooks alone can wait, as none affects a trace."""
+    """Begins the first epoch and batch. None if only stock hooks would run, as those cannot affect the trace."""
     begins_batch = any(map(stock.begins_batches, callbacks))
     if not begins_batch and all(is_stock(callback.on_epoch_begin) for callback in callbacks):
         return None

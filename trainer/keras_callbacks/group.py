@@ -16,7 +16,7 @@ from trainer.keras_callbacks.view import View
 
 
 class _Copied(dict):
-    """Nothing changes it or its members, so the Trainer need not copy it again."""
+    """A dict that is never mutated, so `deepcopy` can skip it."""
 
     def __deepcopy__(self, memo: Any) -> "_Copied":
         return self
@@ -27,7 +27,7 @@ class CallbackGroup:
         self._view, self._learner = view, learner
         self.rates = RateLink(learner, view.uses_own_optimizer)
         self.epoch = 0
-        """The run's epoch that the hooks are about, for a schedule that goes by epochs."""
+        """The run's epoch that the hooks refer to, for per-epoch schedules."""
         self.batch_listeners: dict[str, list[Any]] = {}
         """For "train" and "test", the callbacks that have batch hooks."""
         self._wrappers: dict[str, stock.Wrapper] = {}
@@ -48,7 +48,7 @@ class CallbackGroup:
         return [each.callback for each in self._wrappers.values() if isinstance(each, stock.TerminateOnNaN)]
 
     def get_state(self) -> dict[str, Any]:
-        """It is asked for around every hook, so only the callbacks that have been called since are read again."""
+        """Called around every hook, so each callback's state is cached until that callback runs again."""
         for each in self._wrappers.values():
             if id(each.callback) not in self._states:
                 self._states[id(each.callback)] = each.get_state(self._view.saved_name)

@@ -13,7 +13,7 @@ from trainer.callback import Run
 
 
 class RateLink:
-    """An assigned rate replaces a constant one. Under a schedule it scales what follows."""
+    """Applies a hook's learning rate: it replaces a constant rate, or rescales the rest of a schedule."""
 
     def __init__(self, learner: Any, uses_own_optimizer: bool) -> None:
         self._learner, self._uses_own_optimizer = learner, uses_own_optimizer
@@ -21,10 +21,10 @@ class RateLink:
         """The constant rates that hooks have set, by the index of their optimizer."""
         rates = enumerate(member.rates for member in learner.optimizers.members)
         self.given = {str(place): float(each.block(0, 1, 0)[0]) for place, each in rates if each.is_constant}
-        """Those that the user asked for."""
+        """The constant rates that the user configured, by the same index."""
 
     def resume(self, assigned: dict[str, float], given: dict[str, float]) -> None:
-        """A rate that the user has changed since wins. An optimizer that has just been trained holds the hook's."""
+        """Restores the hooks' rates, except where the user has since configured a new one other than the hook's."""
         for place, rate in assigned.items():
             if place not in given:
                 self.assigned[place] = rate
@@ -33,7 +33,7 @@ class RateLink:
         self.apply()
 
     def apply(self) -> None:
-        """After a resume, and whenever the optimizers may have been made anew."""
+        """Applies the `assigned` rates. Call it after a resume, and whenever the optimizers may have been rebuilt."""
         for place, member in enumerate(self._learner.optimizers.members):
             if str(place) in self.assigned:
                 member.rates.replace(self.assigned[str(place)])
@@ -58,7 +58,7 @@ class RateLink:
     def _shown(
         self, place: str, rates: Any, variable: keras.Variable, run: Run, epoch: int, keeps_changes: bool
     ) -> Iterator[None]:
-        """The variable holds the present rate during the hook, and the unscaled one after it."""
+        """Shows the current rate in `variable` during the hook, and restores the unscaled rate afterwards."""
         own = now = as_decimal(variable.value.numpy())
         present = rates.block(max(run.step - 1, 0), 1, epoch)[0] * run.rate_scale
         shown = as_decimal(np.asarray(present, variable.dtype))
@@ -80,5 +80,5 @@ class RateLink:
         if rates.is_constant or not present:
             self.assigned[place] = rate / (run.rate_scale or 1)
             self.apply()
-        elif place == "0":  # The others keep their ratio to it.
+        elif place == "0":  # The first optimizer sets the scale for all.
             run.rate_scale *= rate / present

@@ -1,4 +1,4 @@
-"""One Keras callback in a run. Most need nothing special; the subclasses are the stock ones that do."""
+"""Wraps one Keras callback for a run. The subclasses handle the stock callbacks that need special care."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -25,7 +25,7 @@ _BATCH_HOOKS = {
 
 class Wrapper:
     kind: Any = _Callback
-    unsaved: tuple[str, ...] = ("min_delta",)  # A monitor flips its sign at its first epoch, in each process.
+    unsaved: tuple[str, ...] = ("min_delta",)  # A monitor flips this value's sign on first use in each process.
     writes_files = False
 
     def __init__(self, callback: Any) -> None:
@@ -35,11 +35,11 @@ class Wrapper:
 
     @property
     def needs_a_run(self) -> bool:
-        """Whether `on_train_begin` must wait for the run, which decides if it takes part or how it resumes."""
+        """Whether `on_train_begin` must wait for the run, which decides if the callback runs and how it resumes."""
         return type(self) not in (Wrapper, _History)
 
     def affects_the_trace(self, model: keras.Model) -> bool:
-        """Whether it must begin before the trace, even if it would else wait for the run."""
+        """Whether the callback must begin before the trace, even if it `needs_a_run`."""
         return False
 
     def takes_part(self, run: Run, learner: Any) -> bool:
@@ -69,14 +69,14 @@ class Wrapper:
             self._has_begun = True
 
     def resume(self, state: dict[str, Any], rename: Rename) -> None:
-        """In place of `begin`. That hook still runs, as it may open files or make objects that no checkpoint holds."""
+        """Replaces `begin` on a resume. `on_train_begin` still runs, as it may open files or create unsaved objects."""
         self.begin()
         self._attributes.set_state(state)
         if isinstance(self.callback, _MONITORS) and self.callback.best is not None:
             callback_internals.settle_monitor(self.callback)
 
     def close(self) -> None:
-        """After an error, when Keras calls no hook."""
+        """Releases resources, which matters after an error, when no Keras hook is called."""
 
 
 class _ModelCheckpoint(Wrapper):
@@ -91,7 +91,7 @@ class _BackupAndRestore(_ModelCheckpoint):
     kind = keras.callbacks.BackupAndRestore
 
     def takes_part(self, run: Run, learner: Any) -> bool:
-        """A run that has a directory and checkpoints resumes by itself, and from the very step."""
+        """Not if the run has a directory and checkpoints: it then resumes by itself, from the exact step."""
         arguments = run.settings["trainer"]
         if run.is_trial or (arguments["run_dir"] is not None and arguments["checkpoint_every"] is not None):
             return False
@@ -112,13 +112,13 @@ class _TensorBoard(Wrapper):
         return self.callback.update_freq == "epoch" and not callback_internals.profiles(self.callback)
 
     def affects_the_trace(self, model: keras.Model) -> bool:
-        """A traced `tf.summary` keeps the default writer of that moment. Of several workers only the chief has one."""
+        """A traced `tf.summary` captures the default writer, which on several workers only the chief has."""
         has_workers = isinstance(compile_internals.strategy_of(model), tf.distribute.MultiWorkerMirroredStrategy)
         return self.callback.update_freq != "epoch" and not model.run_eagerly and not has_workers
 
 
 class _CSVLogger(Wrapper):
-    """A resumed run drops the rows after its checkpoint, and appends. After a finished run they are a later run's."""
+    """On a resume, truncates the file to its size at the checkpoint and appends. A finished run never truncates."""
 
     kind = keras.callbacks.CSVLogger
     unsaved = ("append", "append_header", "keys")
@@ -176,13 +176,13 @@ class _SwapEMAWeights(Wrapper):
     kind = keras.callbacks.SwapEMAWeights
 
     def takes_part(self, run: Run, learner: Any) -> bool:
-        """The Trainer itself lends the model its averages, for validation and the hooks that follow it."""
+        """Not if the Trainer already swaps in the averaged weights, for validation and the hooks that follow it."""
         averages = any(member.optimizer.use_ema for member in learner.optimizers.members)
         return traits.of(run.module).takes_own_steps or not averages
 
 
 class TerminateOnNaN(Wrapper):
-    """The compiled step checks each loss, so this is called for a bad one alone. A model's own step has no check."""
+    """The Trainer's step checks the loss, so this runs only for a bad one. With a custom step it runs every batch."""
 
     kind = keras.callbacks.TerminateOnNaN
     is_checked_by_the_step = False
@@ -205,7 +205,7 @@ def wrapped(callback: keras.callbacks.Callback) -> Wrapper:
 
 
 def own_hooks(owner: Any) -> list[str]:
-    """The names of those that are not Keras's."""
+    """The names of the owner's hooks that are user code, not Keras's."""
     return [name for name in dir(owner) if name.startswith("on_") and not is_stock(getattr(owner, name))]
 
 
@@ -214,13 +214,13 @@ def begins_batches(callback: keras.callbacks.Callback) -> bool:
 
 
 def resets_metrics(callback: Any) -> bool:
-    """Whether a batch hook names `reset_metrics`, as one does that wants each batch's own loss."""
+    """Whether a batch hook's code mentions `reset_metrics`, as it does to get per-batch losses."""
     hooks = (getattr(callback, hook, None) for hooks in _BATCH_HOOKS.values() for hook in hooks)
     return any("reset_metrics" in hook.__code__.co_names for hook in hooks if hook and hasattr(hook, "__code__"))
 
 
 def choose_modes(callbacks: list[Any], metrics: dict[str, Any]) -> None:
-    """For a model that is not compiled: under mode="auto" Keras asks the compiled metrics which way is better."""
+    """Resolves mode="auto" for an uncompiled model, where Keras has no compiled metrics to get the direction from."""
     for callback in callbacks:
         if isinstance(callback, _MONITORS) and callback.mode == "auto":
             name = callback.monitor.removeprefix("val_")

@@ -20,7 +20,7 @@ _ABSENT = object()
 
 
 class View:
-    """For any module. A dict of models becomes one model, with each under its key."""
+    """The view of any module. A dict of models becomes one model, with each as an attribute named by its key."""
 
     steps_per_execution = 1
     uses_own_optimizer = False
@@ -30,7 +30,7 @@ class View:
 
     @contextlib.contextmanager
     def with_optimizer(self, run: Run) -> Iterator[None]:
-        """Stock callbacks find the parts of a dict in `.optimizers`, as they do those of a `MultiOptimizer`."""
+        """Sets `model.optimizer` for a hook. A dict appears as `.optimizers`, like the parts of a `MultiOptimizer`."""
         if self.uses_own_optimizer:
             yield
             return
@@ -47,7 +47,7 @@ class View:
                 del attributes["optimizer"]
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
-        """Keras's logs from the Trainer's latest results. They have a rate only if a callback adds one."""
+        """Keras's logs from the Trainer's latest results. As in Keras, they omit the learning rate."""
         return {name: values[name] for name in sorted(values) if name.partition("/")[0] != "learning_rate"}
 
     def step_logs(self, values: Mapping[str, float]) -> dict[str, Any]:
@@ -88,7 +88,7 @@ class _CompiledView(View):
         self.uses_own_optimizer = all(id(member.pattern) in held for member in learner.optimizers.members)
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
-        """A metric's vector or matrix is one entry again."""
+        """Also rejoins a vector or matrix metric into one entry, and restores Keras's names."""
         logs = super().logs(values)
         for name, value in self._module.latest.items():
             if np.ndim(value):
@@ -114,7 +114,7 @@ class _CompiledView(View):
 
     @contextlib.contextmanager
     def with_last_metrics(self, shown: bool) -> Iterator[None]:
-        """The metrics are put back afterwards in any case, as `model.evaluate` in a hook resets and updates them."""
+        """Shows the last pass's metrics if `shown`. Always restores them, as a hook may call `model.evaluate`."""
         with Backup(self._totals):
             if shown:
                 self.show_last_metrics()
@@ -122,7 +122,7 @@ class _CompiledView(View):
 
     @contextlib.contextmanager
     def ignoring_late_thaws(self) -> Iterator[None]:
-        """A model's own step uses its optimizers as they are, and they raise on a weight that they do not know."""
+        """Undoes a hook's unfreezing under a custom `train_step`, whose optimizers raise on unknown weights."""
         known = {id(weight) for each in self._optimizers for weight in compile_internals.trained_by(each)}
         if not known or not self._module.takes_own_steps:
             yield
@@ -146,7 +146,7 @@ class _CompiledView(View):
             )
 
     def note_metrics(self, logs: Mapping[str, Any]) -> None:
-        """Snapshots the metrics after a pass. The Trainer resets them at once, and `fit` only at the next epoch."""
+        """Snapshots the metrics after a pass. The Trainer resets them at once; `model.fit` waits for the next epoch."""
         with Backup(self._totals):
             for tracker in self._trackers:
                 if tracker.name in logs and not self._module.takes_own_steps:  # The Trainer's step keeps its own means.
