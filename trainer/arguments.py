@@ -1,4 +1,4 @@
-"""attrs fields that convert what users type, and name themselves when they refuse it."""
+"""attrs fields that convert and validate user input, with errors that name the argument."""
 
 import math
 import numbers

@@ -23,30 +23,30 @@ class Run:
     """The optimizer in use, or a dict of them."""
     dir: str
     is_chief: bool
-    """Callbacks run on every worker. Only the chief should write files, which `write_file` sees to."""
+    """Callbacks run on every worker. Only the chief should write files, which `write_file` ensures."""
     writer: Any
     """The summary writer of the training curves. It writes nothing where there are no event files."""
     history: History
     names: list[str]
-    """What a row of the history holds, known before the first step. `log` may add to it."""
+    """The names in a row of the history, known before the first step. `log` may add to them."""
     step: int = 0
     epoch: int = 0
     metrics: dict[str, float] = attrs.Factory(dict)
-    """The means of the present row so far. Once a row has ended, that row."""
+    """The running means of the current history row, or the last row if it has just ended."""
     matrices: dict[str, Any] = attrs.Factory(dict)
     """For the row that has just ended, the metrics whose result is a matrix, as NumPy arrays named as in `metrics`."""
     rate_scale: float = arguments.number(1.0, zero=True)
     """A factor on the schedule, from the next step on."""
     min_rate: float = arguments.number(0.0, zero=True)
-    """`rate_scale` takes no optimizer's rate below this. It is not saved, so set it in `on_start`."""
+    """The floor for rates lowered by `rate_scale`. It is not saved, so set it in `on_start`."""
     stopped: bool = False
     already_finished: bool = False
-    """Whether this `fit` found the run finished, so that it trains nothing and its settings are not the run's."""
+    """Whether the run had finished before this `fit`, which then trains nothing and ignores new settings."""
     callbacks: tuple["Callback", ...] = ()
     kept_checkpoints: dict[str, list[int]] = attrs.Factory(dict)
-    """What `keep_checkpoints` was given."""
+    """The steps given to `keep_checkpoints`, by name."""
     logged: dict[str, float] = attrs.Factory(dict)
-    """What the present hook has given to `log`."""
+    """The values that the current hook has given to `log`."""
     is_trial: bool = False
     """True in the short runs of `Trainer.verify`, where a callback should leave no trace outside `dir`."""
     _export: Callable[..., None] = attrs.field(repr=False)
@@ -67,15 +67,15 @@ class Run:
 
     @property
     def weights(self) -> list[keras.Variable]:
-        """Those of each model in turn."""
+        """The weights of all the models, in order."""
         return [weight for model in self.models.values() for weight in model.weights]
 
     def stop(self) -> None:
-        """Makes this step the run's last, also after a restart."""
+        """Ends the run after this step. A restart does not continue it."""
         self.stopped = True
 
     def log(self, name: str, value: Any) -> None:
-        """From `on_validation`, adds a number to the row. From another hook, a point to the logs.
+        """In `on_validation`, adds a number to the history row. In any other hook, adds a point to the logs.
 
         Example: `run.log("val_bleu", score)`
         """
@@ -87,17 +87,17 @@ class Run:
             raise TypeError(f"run.log needs one number for {name!r}; got {value!r}.") from None
 
     def path(self, name: str | os.PathLike) -> str:
-        """Where a file belongs. A relative name starts from `dir`, and in a trial so does any other."""
+        """The full path for a file. A relative name starts from `dir`; in a trial, so does an absolute one."""
         return self._directory.path_of(self._confined(name))
 
     def has_file(self, name: str | os.PathLike) -> bool:
-        """Whether it is at its `path`, on a disk or in a bucket. Example: `run.has_file("best.keras")`"""
+        """Whether the file exists at its `path`, on a disk or in a bucket. Example: `run.has_file("best.keras")`"""
         return files.exists(self.path(name))
 
     def write_file(self, name: str | os.PathLike, write: Callable[[str], object]) -> None:
-        """On the chief, has `write` make a file or a folder at a scratch path, and puts that in place whole.
+        """On the chief, calls `write` with a scratch path, and then moves the finished file or folder into place.
 
-        A file of the user's in the run's directory is never replaced: the run's then gets another name, which `path`
+        A user's own file in the run's directory is never replaced: the new file gets another name, which `path`
         gives. Example: `run.write_file("latest.keras", run.module.model.save)`
         """
         self._directory.write(self._confined(name), write)
@@ -116,11 +116,11 @@ class Run:
         call: Callable | str | None = None,
         input_signature: Any = None,
     ) -> None:
-        """As `Trainer.export`, with `path` from `dir`. Call it on every worker. Example: `run.export("served")`"""
+        """Like `Trainer.export`, relative to `dir`. Call it on every worker. Example: `run.export("served")`"""
         self._export(self, os.fspath(path), checkpoint, call, input_signature)
 
     def keep_checkpoints(self, name: str, steps: Iterable[int]) -> None:
-        """Spares the checkpoints of `steps`, best first, until the next call with this name. This step's is saved.
+        """Keeps the checkpoints of `steps`, best first, until the next call with `name`. Saves this step if listed.
 
         Example: `run.keep_checkpoints("milestones", range(run.step, 0, -1000))`
         """
@@ -139,7 +139,7 @@ class Callback:
     """
 
     every: int | None = None
-    """`on_step` follows exactly those steps that are multiples of this."""
+    """`on_step` runs after each step that is a multiple of this."""
     wants_layer_stats: bool = False
     """Whether each `every`-th step logs its layers' gradient norms and update ratios. `on_log` gets them too."""
 
@@ -156,13 +156,13 @@ class Callback:
         pass
 
     def on_log(self, run: Run, step: int, values: dict[str, float]) -> None:
-        """For each point that TensorBoard gets, named as in the history. `step` may lie before `run.step`."""
+        """For each point that TensorBoard gets, named as in the history. `step` may be earlier than `run.step`."""
 
     def on_end(self, run: Run) -> None:
         """When a `fit` is about to return. The weights that it leaves are the final model."""
 
     def on_close(self, run: Run, error: BaseException | None) -> None:
-        """Follows `on_start` whatever happens, a signal included."""
+        """Always runs once `on_start` has, even after an error or a signal."""
 
     def get_state(self) -> dict[str, Any]:
         """JSON values and NumPy arrays, kept in each checkpoint."""
@@ -172,7 +172,7 @@ class Callback:
         pass
 
     def fits_state(self, state: dict[str, Any]) -> bool:
-        """Whether a saved state is this one's. One that no callback accepts is kept for a later resume."""
+        """Whether a saved state belongs to this callback. A state that none accepts is kept for a later resume."""
         return True
 
     @staticmethod
@@ -182,17 +182,17 @@ class Callback:
 
     @staticmethod
     def count_field(default: int | None, *, least: int = 1, **options: Any) -> Any:
-        """An attrs field that takes a whole number as the Trainer's own do. Example: `Callback.count_field(3)`"""
+        """An attrs field for a whole number, validated like the Trainer's. Example: `Callback.count_field(3)`"""
         return arguments.count(default, least=least, **options)
 
 
 def hook_name(callback: Callback, hook: str) -> str:
-    """Such as "Lambda.on_step.thaw". It is the same in every process."""
+    """Identifies a hook's code across processes, as in "Lambda.on_step.thaw"."""
     return f"{type(callback).__name__}.{hook}.{'+'.join(_authors(callback, hook))}"
 
 
 def has_hook(callback: Callback, name: str) -> bool:
-    """Whether it runs some of the code that had this `hook_name`."""
+    """Whether the callback runs any of the code that this `hook_name` identifies."""
     kind, hook, authors = name.split(".", 2)
     return kind == type(callback).__name__ and not set(authors.split("+")).isdisjoint(_authors(callback, hook))
 
@@ -204,7 +204,7 @@ def _authors(callback: Callback, hook: str) -> list[str]:
 
 
 class LoopCallback(Callback):
-    """A callback that also has a say inside the loop, as Keras's callbacks need. It is private, and a run has one.
+    """A callback with extra hooks inside the loop, which Keras's callbacks need. Private; each run has one.
 
     Its hooks may set rates and attributes that the traced step has read, and it must make those take effect itself.
     """
@@ -213,10 +213,10 @@ class LoopCallback(Callback):
         """Once in each `fit`, before `set_state`."""
 
     def check_parent(self, state: dict[str, Any] | None) -> None:
-        """For a branch, in place of `set_state`. It gets what the parent's callback of this class had saved."""
+        """Called for a branch in place of `set_state`, with the state of the parent's callback of this class."""
 
     def own_members(self) -> list[str]:
-        """The classes of the callbacks in it that have a hook of the user's."""
+        """The class names of the wrapped callbacks that have a user-defined hook."""
         return []
 
     def is_due_before_steps(self, run: Run) -> bool:
@@ -226,9 +226,9 @@ class LoopCallback(Callback):
         """Before a block of steps, and before its length is worked out from `every`."""
 
     def validate(self, run: Run, evaluate: Callable[..., dict[str, float]]) -> dict[str, float]:
-        """A row's validation values. `run.metrics` has the training means so far."""
+        """Returns the validation values for a history row. `run.metrics` has the training means so far."""
         return evaluate()
 
     def stops_at_bad_step(self, run: Run, loss: float) -> bool:
-        """Whether the run should stop there, and not raise."""
+        """Whether a bad step should stop the run normally instead of raising."""
         return False

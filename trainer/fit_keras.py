@@ -95,7 +95,7 @@ def fit_keras(
     given = keras_callbacks.flattened(callbacks or [])
     if not any(isinstance(callback, keras.callbacks.History) for callback in given):
         given.append(KerasHistory())
-    if own_evaluate:  # Keras's callbacks then bring the validation's names, which ours look for at their start.
+    if own_evaluate:  # Keras's callbacks go first: they add the validation names that ours check in `on_start`.
         given.sort(key=lambda callback: isinstance(callback, Callback))
     params = {"verbose": verbose, "epochs": epochs, "steps": train.nominal_steps}
     if epochs <= initial_epoch:
@@ -117,7 +117,7 @@ def fit_keras(
     has_own_callbacks = any(isinstance(callback, Callback) for callback in given)
     with _directory(options, initial_epoch, has_own_callbacks) as where:
         trainer = Trainer(**settings | options | where)
-        if trainer.start_from is None:  # Else the callbacks must first see the parent's weights.
+        if trainer.start_from is None:  # In a branch, the callbacks must see the parent's weights first.
             shows_true_rate = trainer.schedule is None and "optimizer" not in options
             of_keras.begin_before_tracing(model, begins_epoch=shows_true_rate, seed=trainer.seed)
         needs_keras_step = bool(unbatched) or _needs_keras_step(model) or any(map(resets_metrics, given))
@@ -136,7 +136,7 @@ def fit_keras(
 
 
 def _has_own_evaluate(model: keras.Model) -> bool:
-    """That of keras-hub only preprocesses, as our data does too. Keras cannot evaluate on several workers."""
+    """Whether to validate with the model's own `evaluate`. Not keras-hub's, and never on several workers."""
     if isinstance(compile_internals.strategy_of(model), tf.distribute.MultiWorkerMirroredStrategy):
         return False
     if overrides(model, "make_test_function"):
@@ -145,7 +145,7 @@ def _has_own_evaluate(model: keras.Model) -> bool:
 
 
 def _is_taken_unbatched(data: Any, model: keras.Model) -> bool:
-    """Whether its elements have no common rows, as a whole graph or a step's number. `fit` hands those to the model."""
+    """Whether the dataset's elements have no batch axis, like whole graphs. `model.fit` passes them on as they are."""
     if not isinstance(data, tf.data.Dataset) or hasattr(model, "preprocess_samples"):
         return False
     try:
@@ -162,7 +162,7 @@ def _needs_keras_step(model: keras.Model) -> bool:
         return False
     optimizers = [model.optimizer, *parts_of(model.optimizer)]
     return (
-        bool(model.run_eagerly)  # A hook's change to any Python attribute then counts, the optimizer's too.
+        bool(model.run_eagerly)  # A hook may then change any Python attribute, even the optimizer's.
         or any(overrides(model, method) for method in ("compute_loss", "compute_metrics", "get_metrics_result"))
         or type(model).metrics is not keras.Model.metrics
         or _is_frozen(model)
@@ -186,7 +186,7 @@ def _without_training(model: keras.Model, callbacks: list[Any], params: dict[str
 
 @contextlib.contextmanager
 def _directory(options: dict[str, Any], initial_epoch: int, has_own_callbacks: bool) -> Iterator[dict[str, Any]]:
-    """The Trainer's arguments on where the run lives. Like `fit`, it leaves no file unless something asks for one."""
+    """The Trainer's arguments for the run's directory. Like `model.fit`, it leaves no files unless asked to."""
     if options.get("run_dir") is not None:
         # A script's later stage, with another optimizer or other trainable weights, is a run of its own.
         yield {"run_dir": os.path.join(options["run_dir"], f"from-epoch-{initial_epoch}")} if initial_epoch else {}

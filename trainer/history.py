@@ -1,4 +1,4 @@
-"""The rows of a run."""
+"""A run's history: one row of results for each validation."""
 
 import math
 import os
@@ -47,7 +47,7 @@ class History:
         return flatten(self.settings)
 
     def add(self, step: int, epoch: int, row: dict[str, float]) -> None:
-        """A name that only some rows have is NaN in the others."""
+        """Appends a row. A name that only some rows have is NaN in the others."""
         self.steps.append(step)
         self.epoch.append(epoch)
         for column in self.history.values():

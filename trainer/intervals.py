@@ -19,7 +19,7 @@ _EXAMPLES = {"steps": '"200 steps"', "epochs": '"1 epoch"', "time": '"10 min"'}
 
 @attrs.frozen
 class Interval:
-    """A size in one unit. Where the unit is not the one asked for, the size is None."""
+    """A length in one unit. The fields of the other units are None."""
 
     steps: int | None = None
     epochs: int | None = None

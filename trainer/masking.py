@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 MASK = "***"
-_REPEATED = f"<{MASK}>"  # For a secret that has been found under its name, where it comes again.
+_REPEATED = f"<{MASK}>"  # Replaces a known secret wherever else its value appears.
 _ANY_KEY = "X0" * 16
 
 # Names are matched in lower case, with `_` between their words.
@@ -33,7 +33,7 @@ _OF_THE_DATA = re.compile(
 _WORD = re.compile(r"[A-Za-z]?[a-z_ ./-]{0,23}")
 _SPECIAL_TOKEN = re.compile(r"<[\w|/]{1,16}>|\[\w{1,16}\]|\W{0,2}")
 
-# In each, the secret follows the first group.
+# Secrets that are recognized by format. In each alternative, the secret follows the captured prefix.
 _FORMS = re.compile(
     r"(\b(?:sk-|[sr]k_(?:live|test)_|hf_|gh[pousr]_|github_pat_|glpat-|xox[abprs]-|pypi-|AIza|eyJ|ya29\.|gsk_|xai-|"
     r"r8_|dapi|wandb_v1_))"
@@ -58,7 +58,7 @@ def masked(value: Any, name: str = "") -> Any:
 
 
 def masked_text(text: str, known: Iterable[str] = ()) -> str:
-    """Replaces the secrets that their form gives away, and those that are `known`."""
+    """Masks the secrets that are recognizable by format, and those that are `known`."""
     for secret in sorted(known, key=len, reverse=True):
         edge = r"\b" if len(secret) < 8 and secret.isalnum() else ""
         text = re.sub(edge + re.escape(secret) + edge, _REPEATED, text)
@@ -67,7 +67,7 @@ def masked_text(text: str, known: Iterable[str] = ()) -> str:
 
 
 def secrets_in(value: Any, name: str = "") -> Iterator[str]:
-    """The values that their names give away."""
+    """Yields the values whose names mark them as secrets."""
     for its_name, member in _members(value, name):
         yield from secrets_in(member, "secret" if _is_secret(name, value) else its_name)
     if isinstance(value, str | int | float) and _is_secret(name, value):
@@ -75,7 +75,7 @@ def secrets_in(value: Any, name: str = "") -> Iterator[str]:
 
 
 def holds_mask(value: Any, name: str) -> bool:
-    """Whether `masked` could have put stars in the value. Anywhere else they are text like any other."""
+    """Whether the value has a mask where `masked` could have put one. Elsewhere "***" is ordinary text."""
     if isinstance(value, str):
         return _REPEATED in value or (MASK in value and MASK in masked(value.replace(MASK, _ANY_KEY), name))
     return any(holds_mask(member, its_name) for its_name, member in _members(value, name))
@@ -93,12 +93,12 @@ def _masked(value: Any, name: str, known: set[str]) -> Any:
 
 
 def _long_ones(secrets: Iterable[str]) -> set[str]:
-    """Those that cannot be part of another setting by chance."""
+    """The secrets that are too long and unusual to appear in another setting by chance."""
     return {secret for secret in secrets if len(secret) >= 8 and not _WORD.fullmatch(secret)}
 
 
 def _members(value: Any, name: str) -> Iterator[tuple[str, Any]]:
-    """Each with the name to judge it by: `keys={"openai": ...}` reads as `openai_keys`."""
+    """Yields (name to check, member) for a container: `keys={"openai": ...}` is checked as `openai_keys`."""
     if isinstance(value, dict):
         for key, member in value.items():
             label = value.get("name") if key == "value" else None  # As in a list of environment variables.
@@ -127,7 +127,7 @@ def _is_secret(name: str, value: Any) -> bool:
 
 
 def _without_login(found: re.Match) -> str:
-    """A user's name stays, unless it is the key itself."""
+    """Masks a URL's credentials. The user name stays, unless it looks like the key itself."""
     user, password = found[1], found[2] or ""
     if password in ("", ":", ":x-oauth-basic") or len(user) >= 20:
         return f"://{MASK}@"

@@ -1,4 +1,4 @@
-"""What warnings and errors have in common."""
+"""Helpers for warnings and error messages."""
 
 import difflib
 import inspect
@@ -22,13 +22,13 @@ class TrainerWarning(UserWarning):
 
 
 def warn(message: str) -> None:
-    """Warns at the user's line that led here."""
+    """Issues a `TrainerWarning`, attributed to the nearest line of the user's code."""
     _, depth = users_frame()
     warnings.warn(message, TrainerWarning, stacklevel=depth)
 
 
 def users_frame() -> tuple[FrameType | None, int]:
-    """The user's code that led here, and how many calls up it is."""
+    """The nearest stack frame of the user's code, and how many calls up it is."""
     frame, depth = inspect.currentframe(), 0
     while frame and not is_the_users(frame):
         frame = frame.f_back
@@ -41,7 +41,7 @@ def is_the_users(frame: FrameType) -> bool:
 
 
 def nearest(word: object, choices: Iterable[str]) -> str | None:
-    """The choice that the word may be a misspelling of, in any case."""
+    """The choice that `word` may be a misspelling of, ignoring case."""
     by_lower_case = {choice.lower(): choice for choice in choices}
     matches = difflib.get_close_matches(str(word).lower(), by_lower_case, n=1)
     return by_lower_case[matches[0]] if matches else None
@@ -56,7 +56,7 @@ def suggest(word: object, choices: Iterable[str]) -> str:
 
 
 def difference(before: object, now: object) -> str:
-    """Words that follow a subject. Of two long lists it shows the first parts that differ."""
+    """A phrase such as "was 1 and is now 2". For long lists it shows the first elements that differ."""
     if isinstance(before, list) and isinstance(now, list) and max(len(before), len(now)) > 4:
         if len(before) != len(now):
             return f"had {len(before)} parts and now has {len(now)}"

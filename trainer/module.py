@@ -1,4 +1,4 @@
-"""What a user writes."""
+"""`Module`, the base class that users subclass."""
 
 from collections.abc import Mapping
 from typing import Any

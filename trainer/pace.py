@@ -1,4 +1,4 @@
-"""How many steps the next block may take, so that the bar moves and signals are heard."""
+"""Sizes the next block of steps, so that the progress bar moves and signals are handled promptly."""
 
 import time
 from collections.abc import Callable

@@ -10,7 +10,7 @@ from trainer.history import pyplot
 
 @attrs.frozen
 class RangeTest:
-    """Example: `Trainer(schedule=trainer.find_learning_rate(module).suggestion)`"""
+    """The loss at each rate. Example: `Trainer(schedule=trainer.find_learning_rate(module).suggestion)`"""
 
     rates: list[float] = attrs.field(repr=False)
     losses: list[float] = attrs.field(repr=False)
@@ -38,5 +38,5 @@ class RangeTest:
 
 
 def smoothed(losses: list[float]) -> np.ndarray:
-    """A centred mean over seven steps, as one that trails would put the lowest point at too high a rate."""
+    """A centred mean over seven steps. A trailing mean would shift the minimum to too high a rate."""
     return np.array([np.mean(losses[max(i - 3, 0) : i + 4]) for i in range(len(losses))])

@@ -44,17 +44,17 @@ class LayerSize:
 
 @attrs.frozen
 class Report:
-    """Example: `print(Trainer(accelerator="tpu").check(module))`"""
+    """Problems and notes about a module. Example: `print(Trainer(accelerator="tpu").check(module))`"""
 
     target: str
     problems: list[str]
     """What will fail, or be wrong."""
     notes: list[str] = attrs.Factory(list)
-    """What is no fault, but is worth knowing, such as that a result depends on the split."""
+    """Not faults, but worth knowing, such as that a result depends on how a batch is split."""
     all_clear: str = "no blockers found. The step was traced here, and not run there."
     memory: Memory | None = None
     layers: list[LayerSize] = attrs.Factory(list)
-    """Those with weights of their own. Only `check` gives these two."""
+    """The layers with weights of their own. Only `check` fills in `memory` and `layers`."""
 
     @property
     def ok(self) -> bool:

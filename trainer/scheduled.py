@@ -44,7 +44,7 @@ class Scheduled:
 
     @property
     def variable(self) -> tf.Variable:
-        """Made at its first use, which puts it on the module's devices."""
+        """Created on first use, so that it is placed on the module's devices."""
         if self._variable is None:
             with tf.init_scope():
                 self._variable = tf.Variable(0, dtype=self.dtype, trainable=False, name=VARIABLE_NAME)

@@ -1,7 +1,7 @@
 """Learning-rate schedules. Each is a function of the steps done so far: 0 for the first update.
 
-A warm-up of n steps rises in a line and reaches the full rate at its n-th step, so no step is spent at rate 0.
-A schedule with a `steps` argument takes it from the run where you leave it out.
+A warm-up of n steps rises linearly and reaches the full rate at its n-th step, so no step is spent at rate 0.
+If you leave out a schedule's `steps` argument, it is taken from the length of the run.
 """
 
 import math
@@ -154,7 +154,7 @@ class InverseTime(Schedule):
 
 @attrs.frozen
 class Linear(Schedule):
-    """Falls in a line from `peak` to `end`. Example: `Linear(5e-5, warmup=500)`"""
+    """Decays linearly from `peak` to `end`. Example: `Linear(5e-5, warmup=500)`"""
 
     peak: float = fields.number()
     warmup: int = fields.count(0, least=0)
@@ -168,7 +168,7 @@ class Linear(Schedule):
 
 @attrs.frozen
 class Cosine(Schedule):
-    """Half a cosine from `peak` to `end`, begun again `restarts` times. Example: `Cosine(3e-3, warmup=100)`"""
+    """Cosine decay from `peak` to `end`, restarted `restarts` times. Example: `Cosine(3e-3, warmup=100)`"""
 
     peak: float = fields.number()
     warmup: int = fields.count(0, least=0)
@@ -200,7 +200,7 @@ class OneCycle(Schedule):
 
 @attrs.frozen
 class WarmupStableDecay(Schedule):
-    """Holds `peak`, then falls in a line for the last `decay` of the run. Example: `WarmupStableDecay(1e-3, 100)`"""
+    """Holds `peak`, then decays linearly over the last `decay` of a run. Example: `WarmupStableDecay(1e-3, 100)`"""
 
     peak: float = fields.number()
     warmup: int = fields.count(0, least=0)
@@ -216,7 +216,7 @@ class WarmupStableDecay(Schedule):
 
 @attrs.frozen
 class Noam(Schedule):
-    """The Transformer's schedule: a warm-up, then one over the root of the step. Example: `Noam(512)`"""
+    """The Transformer's schedule: a linear warm-up, then inverse square root decay. Example: `Noam(512)`"""
 
     d_model: int = fields.count()
     warmup: int = fields.count(4000)

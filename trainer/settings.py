@@ -16,7 +16,7 @@ from trainer.model import optimizer_patterns
 
 
 class _Default(str):
-    """Tells an argument that was left out from the same word typed in."""
+    """Distinguishes the default value from the same string passed explicitly."""
 
 
 DEFAULT_OPTIMIZER = _Default("adam")
@@ -139,52 +139,52 @@ class Settings(_KnownNames):
     compile: str = arguments.choice("auto", "auto", "xla", "graph", "eager")
     """auto, xla, graph or eager."""
     max_epochs: int | None = arguments.count(None)
-    """The first limit that is reached ends the run. With none, it has one epoch."""
+    """Epochs to train. The first limit that is reached ends the run. With no limit, it lasts one epoch."""
     max_steps: int | None = arguments.count(None)
-    """A step is one update of the optimizer."""
+    """Steps to train. A step is one update of the optimizer."""
     max_time: str | None = arguments.interval(None, "time")
-    """Such as "2 h". The run then saves and pauses."""
+    """A time limit, such as "2 h". The run then saves and pauses."""
     steps_per_epoch: int | None = arguments.count(None)
-    """An epoch of a stream, which carries on where it was."""
+    """Steps in an epoch. The data carries on from one epoch to the next, without restarting."""
     batch_size: int | None = arguments.count(None)
-    """For arrays, 32 if not given. A dataset brings its own."""
+    """The global batch size for arrays, 32 if not given. A dataset brings its own."""
     shuffle: bool = arguments.flag(True)
-    """For training arrays."""
+    """Whether to shuffle training arrays."""
     overfit_batches: int | None = arguments.count(None)
-    """Trains and validates on the first so many training batches, to see whether the model can learn at all."""
+    """Trains and validates on only this many training batches, to see whether the model can learn at all."""
     optimizer: Any = attrs.field(default=DEFAULT_OPTIMIZER, converter=_optimizer)
     schedule: Any = attrs.field(default=None, converter=_schedule)
     update: Any = attrs.field(default=None, converter=_update)
     accumulate: int = arguments.count(1)
     """Batches in a step."""
     clip_norm: float | None = arguments.number(None)
-    """The largest global norm of a step's gradient."""
+    """Clips each step's gradient to this global norm."""
     lazy_embeddings: bool = arguments.flag(False)
-    """Whether only the rows of an embedding table that a step has read move, as in LazyAdam."""
+    """Whether to update only the embedding rows that a step looked up, as in LazyAdam."""
     shard_optimizer: bool = arguments.flag(False)
-    """Whether each replica keeps only its part of the optimizer's slots."""
+    """Whether to shard the optimizer's slots across the replicas."""
     max_bad_steps: int = arguments.count(0, least=0)
-    """How many bad steps in a row are skipped before the run stops."""
+    """How many consecutive bad steps (not finite, or a spike) are skipped before the run stops."""
     spike_factor: float | None = arguments.number(None, validator=attrs.validators.optional(attrs.validators.gt(1)))
     """A step is also bad if its gradient norm is over this many times the usual one."""
     seed: int | None = arguments.count(None, least=0, most=2**32 - 1)
-    """If not given, one is drawn, which the run keeps."""
+    """The random seed. If not given, one is drawn and saved with the run."""
     run_dir: str | os.PathLike | None = attrs.field(default=None, converter=_path)
-    """Where the run lives, and resumes from. If not given, a new folder in runs/."""
+    """The directory that the run saves to and resumes from. If not given, a new folder in runs/."""
     start_from: str | os.PathLike | tuple[str, str | int] | None = attrs.field(default=None, converter=_start_from)
     """A run to branch from, alone or with "best" or a step; or a checkpoint's folder."""
     log_every: int | str | None = arguments.interval(100, "steps")
     """Steps between points in TensorBoard."""
     validate_every: int | str = arguments.interval("1 epoch", "steps", "epochs", optional=False)
-    """Steps, or such as "2 epochs". Each ends a row of the history."""
+    """Steps between validations, or an interval such as "2 epochs". Each adds a row to the history."""
     validate_on: tuple[str, ...] = attrs.field(default=("val",), converter=_splits)
     """The splits to validate on."""
     validation_steps: int | None = arguments.count(None)
-    """The most batches of each of those."""
+    """The most batches to read from each validation split."""
     checkpoint_every: int | str | None = arguments.interval("5 min", "steps", "epochs", "time")
-    """Steps, or such as "1 epoch" or "10 min"."""
+    """Steps between checkpoints, or an interval such as "1 epoch" or "10 min"."""
     keep_checkpoints: int = arguments.count(3)
-    """How many of the newest are kept."""
+    """How many of the newest checkpoints are kept."""
     progress: bool = arguments.flag(True)
     """Whether to show progress on standard output."""
     callbacks: tuple[Callback, ...] | list[Callback] = attrs.field(default=(), converter=_callbacks)

@@ -1,4 +1,4 @@
-"""The one set-up of every verb: it seeds, builds, loads the model's state, and only then calls `data`."""
+"""The set-up that all verbs share: it seeds, builds, loads the model's state, and only then calls `data`."""
 
 import contextlib
 import inspect
@@ -23,7 +23,7 @@ from trainer.traced.objective import Objective
 
 
 class Setup(contextlib.ExitStack):
-    """A context. On leaving, the streams are closed and the caller's random numbers are as they were."""
+    """A context manager. On exit it closes the streams and restores the caller's global RNG state."""
 
     def __init__(
         self,
@@ -36,7 +36,7 @@ class Setup(contextlib.ExitStack):
         trains: bool = False,
         waiting: Callable[[], None] | None = None,
     ) -> None:
-        """A set-up that `trains` takes a checkpoint's own weights; any other takes their averages, if it has some.
+        """With `trains`, loads the checkpoint's training weights. Otherwise loads their averages, if it has any.
 
         `waiting` is called now and then while a stream waits for input.
         """
@@ -44,10 +44,10 @@ class Setup(contextlib.ExitStack):
         self.settings, self._module, self._hardware, self.seed = settings, module, hardware, seed
         self._checkpoint, self._trains, self._waiting = checkpoint, trains, waiting
         self.needs_order = False
-        """Whether the caller will match what it reads with the examples, as after `predict`."""
+        """Whether outputs will be matched to inputs by position, as after `predict`."""
         self._opened: list[Stream] = []
         self._seeded = contextlib.ExitStack()
-        self._loader: Loader | None = None  # While a checkpoint is loaded in part, and may yet turn out not to fit.
+        self._loader: Loader | None = None  # Set while a checkpoint is partly loaded and may still be rejected.
 
     def __enter__(self) -> Self:
         compatibility.check()
@@ -106,7 +106,7 @@ class Setup(contextlib.ExitStack):
         self._checkpoint = None  # It holds a copy of every variable.
 
     def finish_resuming(self, variables: dict[str, Any]) -> None:
-        """For `fit`, which has made the optimizers' variables too."""
+        """Completes the load for `fit`, once the optimizers' variables exist too."""
         assert self._loader is not None
         self._loader.assign(variables)
         self.built.past.trained = True
@@ -117,7 +117,7 @@ class Setup(contextlib.ExitStack):
             self._loader.take_back()
 
     def finish_loading(self, build_layers: Callable[[], object]) -> None:
-        """For the verbs that only read. `build_layers` calls the model, which is needed where it is still unbuilt."""
+        """Completes the load for the read-only verbs. `build_layers` is called if the model is still unbuilt."""
         if self._loader is None:
             return
         self._loader.load_tables()
@@ -129,11 +129,11 @@ class Setup(contextlib.ExitStack):
         self._loader = None
 
     def give_back_seeds(self) -> None:
-        """Before the caller's own code runs inside this context."""
+        """Restores the caller's global RNG state early, before the caller's code runs inside this context."""
         self._seeded.close()
 
     def stream_or_none(self, split: str, training: bool = False, limit: int | None = None) -> Stream | None:
-        """Each split is made under the run's seed, unless it then merely draws the training rows again."""
+        """Opens a split under the run's seed, or under a derived seed if that would repeat the random training rows."""
         stream, drew = self._split(split, self.seed, training, limit)
         if stream is None or not drew:
             return stream
@@ -143,7 +143,7 @@ class Setup(contextlib.ExitStack):
         elif repeated := drawn_rows.repeated(past.first_rows, rows):
             own, _ = self._split(split, seeds.derived(self.seed, zlib.crc32(split.encode())), training, limit)
             redrawn = own.describe().first_rows() if own else rows
-            # What is alike under any seed, such as a column of times, was not drawn.
+            # Values that repeat under any seed, such as a column of times, are not random.
             if drawn := repeated - drawn_rows.repeated(past.first_rows, redrawn):
                 if not drawn_rows.may_be_picked(past.first_rows, rows, redrawn, drawn):
                     return own
@@ -154,13 +154,13 @@ class Setup(contextlib.ExitStack):
         return stream
 
     def _split(self, split: str, seed: int, training: bool, limit: int | None) -> tuple[Stream | None, bool]:
-        """Also says whether `data` drew from the global RNGs."""
+        """Opens a split under `seed`. Also returns whether `data` drew from the global RNGs."""
         settings, traits = self.settings, self.built.traits
 
         def make() -> tuple[Any, seeds.Draws]:
             with seeds.for_data(seed) as draws, pytorch.seeded_by(seed):
                 data = self._module.data(split)
-                if inspect.isgeneratorfunction(self._module.data):  # Its body must split the rows under this seed too.
+                if inspect.isgeneratorfunction(self._module.data):  # Its body must also start under this seed.
                     first = list(itertools.islice(data, 1))
                     data = itertools.chain(first, data) if first else None
                 return data, draws
@@ -171,7 +171,7 @@ class Setup(contextlib.ExitStack):
             self._loader.load_tables()
         if data is None:
             return None, False
-        reads_on = training and not settings.callbacks and not settings.max_steps  # No hook comes between its passes.
+        reads_on = training and not settings.callbacks and not settings.max_steps  # Lets prefetch cross epochs.
         stream = self._open(
             data,
             f"data({split!r})",
@@ -199,12 +199,12 @@ class Setup(contextlib.ExitStack):
         was_unbuilt = self._loader is not None and self._loader.lacks_weights()
         stream = self.stream(split)
         self.finish_loading(lambda: self.trace(stream, training=False))
-        if was_unbuilt and adapted.normalizations(self._module):  # A `map` may hold copies from before loading.
+        if was_unbuilt and adapted.normalizations(self._module):  # A `map` may have captured unloaded statistics.
             stream = self.stream(split)
         return stream
 
     def validation_streams(self) -> dict[str, Stream]:
-        """Only "val" may be absent."""
+        """A stream for each split in `validate_on`. Only "val" may be absent."""
         streams = {}
         for split in self.settings.validate_on:
             find = self.stream_or_none if split == "val" else self.stream
@@ -214,7 +214,7 @@ class Setup(contextlib.ExitStack):
         return streams
 
     def open(self, inputs: Any, name: str, **options: Any) -> Stream:
-        """For `predict`. A pipeline that augments draws other numbers at each call."""
+        """Opens the inputs of `predict`. Each call gets a new seed, so that random augmentation varies."""
         seed = seeds.derived(self.seed, self.built.past.predictions)
         return self._open(inputs, name, batch_size=self.settings.batch_size, seed=seed, **options)
 

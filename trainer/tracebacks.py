@@ -17,7 +17,7 @@ _FRAME_IN_TEXT = re.compile(r'^ *File "(?P<path>[^"]*)", line \d+, in .*\n\n?', 
 
 
 def shortened(function: _Function) -> _Function:
-    """`keras.config.disable_traceback_filtering()` turns it off, as it does Keras's own."""
+    """Filters the tracebacks of a verb's errors. `keras.config.disable_traceback_filtering()` turns it off."""
 
     @functools.wraps(function)
     def verb(*arguments: Any, **options: Any) -> Any:
@@ -40,7 +40,7 @@ def last_line(error: BaseException) -> str:
 
 
 def _shorten(error: BaseException | None, seen: set[int]) -> None:
-    """Where none of its frames is the user's, the one that raised stays. An op's error has its place in its text."""
+    """Keeps the user's frames, or else the raising one. An op's error also has frames in its message to filter."""
     if error is None or id(error) in seen:
         return
     seen.add(id(error))

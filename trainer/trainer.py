@@ -25,7 +25,7 @@ _Method = TypeVar("_Method", bound=Callable)
 
 
 def _takes_the_module_alone(method: _Method) -> _Method:
-    """Says where the arguments of Keras's `fit` go."""
+    """Rejects Keras-style arguments to `fit`, with a hint on where each belongs."""
 
     @functools.wraps(method)
     def checked(self: Any, module: Any, *data: Any, **options: Any) -> Any:
@@ -91,7 +91,7 @@ class Trainer(Settings):
     def predict_batches(
         self, module: Module, inputs: Any, *, model: str | None = None, call: Callable | None = None
     ) -> Iterator[Any]:
-        """As `predict`, a batch at a time, in flat memory. Example: `for out in trainer.predict_batches(module, x):`"""
+        """Like `predict`, but yields batch by batch. Example: `for out in trainer.predict_batches(module, x):`"""
         return self._inference(module).predict_batches(module, inputs, model, call)
 
     @tracebacks.shortened
@@ -121,7 +121,7 @@ class Trainer(Settings):
         return self._inference(module).export(module, os.path.expanduser(path), checkpoint, call, input_signature)
 
     def check(self, module: Module) -> Report:
-        """What would stop the module on the accelerator, which need not be here. Example: `trainer.check(module).ok`"""
+        """Finds what would fail on the accelerator, without needing one. Example: `trainer.check(module).ok`"""
         return preflight.check(self, module)
 
     def verify(self, make_module: Callable[[], Module]) -> Report:
@@ -132,7 +132,7 @@ class Trainer(Settings):
     def find_learning_rate(
         self, module: Module, *, low: float = 1e-7, high: float = 10.0, steps: int = 100
     ) -> RangeTest:
-        """Raises the rate from `low` to `high`, and leaves the module as it was. Example: `result.suggestion`"""
+        """Sweeps the rate from `low` to `high`, and leaves the module unchanged. Example: `result.suggestion`"""
         if self.has_optimizer_for_each_model:
             raise ValueError("A range test follows one loss, so it takes one optimizer and not a dict.")
         if not 0 < low < high:

@@ -1,6 +1,6 @@
 """What a module may bring beyond `build`, `loss` and `data`.
 
-A user's `Module` has the defaults, so the Trainer asks nothing new of it. One that wraps a compiled model inherits
+A user's `Module` gets the defaults, and need not know of them. A module that wraps a compiled model inherits
 from `Traits`. The core asks for a trait, and never whether a module came from Keras.
 """
 
@@ -37,12 +37,12 @@ class Traits:
 
     @property
     def takes_own_steps(self) -> bool:
-        """Whether `loss` updates the weights itself in training. It then returns no values, and its metrics report."""
+        """Whether `loss` updates the weights itself in training. It then returns nothing, and reports by metrics."""
         return False
 
     @property
     def own_optimizer(self) -> Any:
-        """Used where the Trainer is given none. The run goes on from its state, and leaves its own there."""
+        """The optimizer to use if the Trainer is given none. The run starts from its state, and updates it."""
         return None
 
     @property
@@ -57,7 +57,7 @@ class Traits:
 
     @property
     def own_metrics(self) -> dict[str, Any] | None:
-        """In place of the metrics found among the module's attributes and layers."""
+        """Metrics that replace those found among the module's attributes and layers."""
         return None
 
     @property
@@ -66,11 +66,11 @@ class Traits:
         return None
 
     def batch_size_of(self, split: str) -> int | None:
-        """In place of the Trainer's `batch_size`."""
+        """A batch size that overrides the Trainer's for this split."""
         return None
 
     def variable_groups(self) -> dict[str, list[Any]]:
-        """State that is saved under these names, apart from the layers' own. A member may be a holder of variables."""
+        """Extra state to save, by group name. A member is a variable or an object that holds variables."""
         return {}
 
     def begin_run(self, resumes: bool) -> None:

@@ -7,13 +7,13 @@ import attrs
 
 class Term(NamedTuple):
     factors: tuple[Any, ...]
-    """Kept apart, as they may differ in type."""
+    """Scalar multipliers, not yet multiplied together, as their dtypes may differ."""
     value: Any
     """A `Weighted`, a tensor or a number."""
 
 
 class _Arithmetic:
-    __array_ufunc__ = None  # So that NumPy leaves `np.float32(2) * weighted` to us.
+    __array_ufunc__ = None  # Makes NumPy defer to `__rmul__` in `np.float32(2) * weighted`.
 
     def __add__(self, other: Any) -> "SumOfMeans":
         return SumOfMeans(terms_of(self) + terms_of(other))
