@@ -12,7 +12,7 @@ import tensorflow as tf
 from trainer import arguments, keras_callbacks, migration_hints, scheduled
 from trainer.callback import Callback
 from trainer.messages import suggest
-from trainer.model import optimizer_patterns
+from trainer.model import optimizer_templates
 
 
 class _Default(str):
@@ -47,7 +47,7 @@ def _members(value: Any) -> list[Any]:
 
 def _optimizer(value: Any) -> Any:
     for optimizer in _members(value):
-        optimizer_patterns.check_form(optimizer)
+        optimizer_templates.check_form(optimizer)
     return value
 
 

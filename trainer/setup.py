@@ -55,7 +55,7 @@ class Setup(contextlib.ExitStack):
             allocator.keep_freed_memory()
         with contextlib.ExitStack() as stack:
             stack.enter_context(self._seeded)
-            self._seeded.enter_context(seeds.left_as_found())
+            self._seeded.enter_context(seeds.preserved())
             with seeds.lock:
                 self._build()
             stack.callback(self._take_back_what_was_loaded)

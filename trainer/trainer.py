@@ -56,7 +56,7 @@ class Trainer(Settings):
         built.of(module)
         hardware = self._hardware(module)
         team = hardware.team
-        with team.explaining_loss():
+        with team.propagating_errors():
             made = None
             if self.run_dir is None and team.is_chief:
                 made = directory.new(type(module).__name__)

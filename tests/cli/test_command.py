@@ -452,6 +452,8 @@ def test_any_outputs_load_with_no_pickle():
     }
     with pytest.raises(ValueError, match="Pad all inputs"):
         npz.write("a.npz", [np.ones((1, 2)), np.ones((1, 3))])
+    with pytest.raises(ValueError, match="one name"):
+        npz.write("a.npz", [{"a.b": np.ones(1), "a": {"b": np.zeros(1)}}])
     assert os.listdir() == ["a.npz"] and "text" in np.load("a.npz")
 
 

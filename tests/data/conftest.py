@@ -19,7 +19,7 @@ def opened():
         streams.append(open_stream(data(), f"data({split!r})", Hardware("cpu"), reopen=data, **options))
         return streams[-1]
 
-    with seeds.left_as_found():
+    with seeds.preserved():
         yield open_
         for stream in streams:
             stream.close()

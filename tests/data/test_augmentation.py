@@ -91,7 +91,7 @@ RANDOM = {
 
 def unseeded(make):
     """As a script makes it before `fit`, with no seed set."""
-    with seeds.left_as_found():
+    with seeds.preserved():
         tf.random.set_seed(None)
         random.seed()
         np.random.seed()

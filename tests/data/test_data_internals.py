@@ -26,9 +26,9 @@ def state_after(dataset, count):
 
 def test_a_state_that_lacks_a_shuffle_is_not_whole():
     dataset = tf.data.Dataset.range(3).shuffle(3).batch(2).repeat()
-    assert [data_internals.is_whole(state_after(dataset, count), shuffles=1) for count in (1, 2)] == [True, False]
+    assert [data_internals.is_restorable(state_after(dataset, count), shuffles=1) for count in (1, 2)] == [True, False]
 
 
 def test_a_state_that_holds_an_error_is_not_whole():
     dataset = tf.data.Dataset.from_tensor_slices(["1", "two"]).map(tf.strings.to_number).prefetch(4)
-    assert any(not data_internals.is_whole(state_after(dataset, 1)) for _ in range(1000))
+    assert any(not data_internals.is_restorable(state_after(dataset, 1)) for _ in range(1000))

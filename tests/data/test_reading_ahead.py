@@ -39,7 +39,7 @@ def test_hooks_and_splits_each_have_their_own_random_numbers(opened, source):
         batches += read(train, 3)
         with train.hold():
             hooks.append(np.random.random())
-            with seeds.left_as_found():  # As `evaluate` does.
+            with seeds.preserved():  # As `evaluate` does.
                 val = opened(DRAWING[source], "val")
                 vals.append(read(val, 4))
                 val.close()

@@ -73,7 +73,7 @@ def test_a_split_by_a_permutation_stays_one_split():
 @pytest.mark.parametrize("draw", ["NumPy", "TensorFlow"])
 def test_unseeded_fits_in_threads_each_have_one_split_and_leave_the_rngs_alone(draw):
     modules = [Timed(DRAWS[draw], pause) for pause in (0.05, 0.12)]
-    with seeds.left_as_found():
+    with seeds.preserved():
         keras.utils.set_random_seed(3)
         expected = DRAWS[draw](2)
         keras.utils.set_random_seed(3)
@@ -116,7 +116,7 @@ def test_a_seed_at_the_top_of_a_script_fixes_each_run_in_it():
             fit(module, seed=None)
         return [weights(module).tolist() for module in modules]
 
-    with seeds.left_as_found():
+    with seeds.preserved():
         first, second = script()
         assert script() == [first, second] and first != second
 

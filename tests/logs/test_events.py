@@ -171,3 +171,10 @@ def test_tensorboard_draws_all_layers_in_one_chart():
         ["gradient_norm/a", "gradient_norm/b"],
         ["update_ratio/a", "update_ratio/b"],
     ]
+
+
+def test_one_odd_cell_of_a_large_matrix_still_shows():
+    negative, missing = np.zeros((2, 1000, 1000))
+    negative[501, 501], missing[501, 501] = -1, np.nan
+    blank, *marked = pictures(np.zeros((1000, 1000)), negative, missing)
+    assert [picture[(picture != blank).any(-1)].tolist() for picture in marked] == [[[170, 20, 30]], [[160] * 3]]

@@ -9,7 +9,7 @@ import tensorflow as tf
 from helpers import Mean, Net, assert_same_run, crash, fit, regression, sgd, trainer, weights
 
 from callbacks import Lambda
-from trainer.model.optimizer_patterns import ELEMENTWISE
+from trainer.model.optimizer_templates import ELEMENTWISE
 
 optimizers = keras.optimizers
 SHARDED = {"devices": 2, "shard_optimizer": True}

@@ -105,7 +105,7 @@ def a_hook_fails_on_one():
 def one_fails_while_the_other_is_in_a_step():
     """It leaves the cluster unfit for more."""
     workers._REPORT_SECONDS = 0.5
-    with team.explaining_loss():
+    with team.propagating_errors():
         if worker:
             raise MemoryError("No room.")
         hardware.strategy.reduce("sum", hardware.strategy.run(lambda: tf.constant(1.0)), axis=None)

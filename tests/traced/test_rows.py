@@ -7,7 +7,7 @@ import tensorflow as tf
 from helpers import Mean, fit, weights
 
 from trainer import Weighted
-from trainer.model import optimizer_patterns, tables
+from trainer.model import optimizer_templates, tables
 from trainer.traced import rows
 from trainer.traced.blocks import Blocks
 
@@ -82,7 +82,7 @@ def test_adagrad_by_row_gives_the_dense_result(options, row_updates):
     assert set(row_updates) == {True}
 
 
-@pytest.mark.parametrize("kind", optimizer_patterns.ELEMENTWISE, ids=lambda kind: kind.__name__)
+@pytest.mark.parametrize("kind", optimizer_templates.ELEMENTWISE, ids=lambda kind: kind.__name__)
 def test_lazy_optimizers_move_only_the_rows_that_were_read(kind, row_updates):
     def make():
         return kind(0.1, weight_decay=0.5, clipnorm=0.3)

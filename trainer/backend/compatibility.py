@@ -16,7 +16,7 @@ from trainer.backend import internals, optimizer_internals, seeds, sum_internals
 def check() -> None:
     if keras.backend.backend() != "tensorflow":
         raise RuntimeError(f"Keras is on its {keras.backend.backend()} backend. Set KERAS_BACKEND=tensorflow.")
-    with seeds.left_as_found(), tf.device("CPU:0"):
+    with seeds.preserved(), tf.device("CPU:0"):
         moved = list(_moved())
     if moved:
         raise RuntimeError(

@@ -194,7 +194,7 @@ def state_from_parts(parts: list[Any]) -> tf.Tensor:
     return tf.io.parse_tensor(proto.SerializeToString(), tf.variant)
 
 
-def is_whole(iterator_state: tf.Tensor, shuffles: int = 0) -> bool:
+def is_restorable(iterator_state: tf.Tensor, shuffles: int = 0) -> bool:
     """Whether restoring a saved iterator would continue exactly as the live one does, judged from its keys.
 
     Not if it stores an error met while prefetching, which would be raised again even after the data is fixed. Nor if it

@@ -31,7 +31,7 @@ class _State(NamedTuple):
 
 @attrs.define(eq=False)
 class _Saved:
-    """The RNG state that an open `left_as_found` will restore."""
+    """The RNG state that an open `preserved` will restore."""
 
     state: _State
     thread: int = attrs.Factory(threading.get_ident)
@@ -159,7 +159,7 @@ def running_input() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def left_as_found() -> Iterator[None]:
+def preserved() -> Iterator[None]:
     """Restores the global RNGs on leaving. It holds no lock in between."""
     kept = [] if _runs_input() else _saved
     with lock:
@@ -178,9 +178,9 @@ def left_as_found() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def borrowed(*keys: int) -> Iterator[None]:
+def temporarily_seeded(*keys: int) -> Iterator[None]:
     """Reseeds, and puts the RNGs back afterwards. The code inside may read datasets and call the Trainer."""
-    with left_as_found():
+    with preserved():
         with lock:
             reseed(*keys)
         yield
@@ -203,7 +203,7 @@ def bookmark() -> Callable[[], contextlib.AbstractContextManager[None]]:
 
 
 def seed_all(seed: int) -> None:
-    """Seeds every global RNG. Call it inside `left_as_found`."""
+    """Seeds every global RNG. Call it inside `preserved`."""
     with lock:
         keras.utils.set_random_seed(seed)
 
@@ -265,21 +265,21 @@ def for_data(seed: int) -> Iterator[Draws]:
     """Locks and seeds the RNGs around `module.data`, and reports whether it drew from them."""
     with lock:
         seed_all(seed)
-        undrawn, draws = _whole_position(), Draws()
+        undrawn, draws = _whole_fingerprint(), Draws()
         yield draws
-        draws.happened = _whole_position() != undrawn
+        draws.happened = _whole_fingerprint() != undrawn
 
 
-def position() -> Hashable:
+def fingerprint() -> Hashable:
     """A fingerprint of Python's and NumPy's RNG state, which changes with every draw."""
     with lock:
         python, (_, keys, *rest), _ = _get_state()
         return python, keys.tobytes(), tuple(rest)
 
 
-def _whole_position() -> Hashable:
+def _whole_fingerprint() -> Hashable:
     op_seeds = seed_internals.tensorflow_seed().op_seeds
-    return position(), op_seeds and op_seeds.getstate(), seed_internals.keras_generator() is None
+    return fingerprint(), op_seeds and op_seeds.getstate(), seed_internals.keras_generator() is None
 
 
 def _get_state() -> _State:

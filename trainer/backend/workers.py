@@ -126,7 +126,7 @@ class Team:
             _has_signal.reset(token)
 
     @contextlib.contextmanager
-    def explaining_loss(self) -> Iterator[None]:
+    def propagating_errors(self) -> Iterator[None]:
         """Propagates an error on one worker to all the others, whose errors then name that worker."""
         try:
             yield

@@ -44,7 +44,7 @@ def messages(
         )
     if trace.graph is not None and seen.attributes_changed:
         watcher = Watcher(built)
-        with seeds.left_as_found():  # Trace again: an attribute set only once, like a cache, is harmless.
+        with seeds.preserved():  # Trace again: an attribute set only once, like a cache, is harmless.
             first_trace.of_loss(built, objective, stream, True, False, watcher)
         for name in watcher.seen.attributes_changed:
             yield (
@@ -68,7 +68,7 @@ def _broadcasts(built: Built, objective: Objective, stream: Stream, trace: Trace
         return batch
 
     try:
-        with seeds.left_as_found():
+        with seeds.preserved():
             again = first_trace.run(built, with_twice_the_rows, stream, eager=False)
     except (TypeError, ValueError):  # The model has a fixed batch size.
         return ops
@@ -83,7 +83,7 @@ def _takes_logits_for_probabilities(built: Built, objective: Objective, stream: 
     given, batch = [], cut(stream.peek(), 0, 8)
     with (
         contextlib.suppress(ValueError, tf.errors.InvalidArgumentError),  # The model has a fixed batch size.
-        seeds.left_as_found(),
+        seeds.preserved(),
         Backup(built.variables().values()),
         internals.probabilities_noted(given),
     ):
@@ -92,7 +92,7 @@ def _takes_logits_for_probabilities(built: Built, objective: Objective, stream: 
 
 
 def _traces_differ(built: Built, objective: Objective, stream: Stream) -> bool:
-    with seeds.left_as_found():
+    with seeds.preserved():
         traces = [first_trace.of_loss(built, objective, stream, True, False) for _ in range(2)]
     first, second = (graphs.signature(trace.graph)[0] for trace in traces)
     return first != second

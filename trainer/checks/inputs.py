@@ -50,11 +50,11 @@ def check_agreement(stream: Stream, page: Page, team: Team) -> None:
     """Raises if the workers are about to run different global batches. `Sharded` data is exempt."""
     if team.strategy is None or stream.state_is_local:
         return
-    marks = team.gather([page.count, page.ends_pass, stream.mark()], "the check of a page")
-    counts = {(count, ends_pass) for count, ends_pass, _ in marks}
-    checksums = {checksum for _, _, checksum in marks}
+    summaries = team.gather([page.count, page.ends_pass, stream.batch_checksum()], "the check of a page")
+    counts = {(count, ends_pass) for count, ends_pass, _ in summaries}
+    checksums = {checksum for _, _, checksum in summaries}
     if len(counts) > 1 or (None not in checksums and len(checksums) > 1):
-        odd = next(name for name, mark in zip(team.names, marks, strict=True) if mark != marks[0])
+        odd = next(name for name, summary in zip(team.names, summaries, strict=True) if summary != summaries[0])
         raise ValueError(
             f"The workers read different batches ({odd} and {team.names[0]}), so examples would be dropped and "
             "repeated. Each must return all of the data, unsharded and in one order: make it inside data(), where "

@@ -7,11 +7,11 @@ from typing import Any
 import keras
 
 from trainer.backend.subclassing import is_stock
-from trainer.model.built import Built, Past
+from trainer.model.built import Built, TrainingRecord
 from trainer.traits import Traits
 
-_trained_by: weakref.WeakKeyDictionary[keras.Layer, tuple[str, Past]] = weakref.WeakKeyDictionary()
-"""For each layer, the class name and the `Past` of the last module that was fitted with it."""
+_trained_by: weakref.WeakKeyDictionary[keras.Layer, tuple[str, TrainingRecord]] = weakref.WeakKeyDictionary()
+"""For each layer, the class name and the `TrainingRecord` of the last module that was fitted with it."""
 
 
 def unused_precision(built: Built) -> Iterator[str]:

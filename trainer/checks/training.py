@@ -131,7 +131,7 @@ class Checks:
         module = self._built.module
         if not any(foreign_methods.messages(module, self._foreign - self._foreign_used, callbacks, given)):
             return
-        with seeds.left_as_found(), python_state.reads_noted(module, self._foreign_used, self._foreign):
+        with seeds.preserved(), python_state.reads_noted(module, self._foreign_used, self._foreign):
             for training in (True, False):
                 with contextlib.suppress(Exception):  # Validation may have another form of batch, or be absent.
                     first_trace.of_loss(self._built, self._objective, stream, training, self._is_eager)

@@ -116,7 +116,7 @@ def _trained_by(group: Group) -> list[keras.Variable]:
     """The group's weights, except those that a MultiOptimizer gives a rate of 0."""
     weights = []
     for member in group.members:
-        rate = optimizer_internals.own_rate(member.pattern)
+        rate = optimizer_internals.own_rate(member.template)
         if len(group.members) == 1 or not isinstance(rate, keras.Variable) or rate.numpy():
             weights += member.variables
     return weights

@@ -54,12 +54,12 @@ class Watcher:
     @contextlib.contextmanager
     def __call__(self) -> Iterator[None]:
         self.seen = Seen()
-        position, before = seeds.position(), self.running_values()
+        position, before = seeds.fingerprint(), self.running_values()
         with contextlib.ExitStack() as stack:
             for patch in (*self._on_classes(), *self._on_layers(), *self._on_metrics()):
                 stack.enter_context(patch)
             yield
-        self.seen.moved_python_random = seeds.position() != position
+        self.seen.moved_python_random = seeds.fingerprint() != position
         after = self.running_values()
         self.seen.attributes_changed = [name for name, value in after.items() if before.get(name, value) != value]
 

@@ -19,8 +19,10 @@ def write(path: str, batches: Iterable[Any]) -> dict[str, tuple[int, ...]]:
         columns: dict[str, _Column] = {}
         folder = os.path.dirname(scratch)  # Spool next to the output, as the temporary folder may be in RAM.
         for batch in batches:
-            for place, array in keras.tree.flatten_with_path(batch):
-                name = _name(place)
+            outputs = {_name(place): array for place, array in keras.tree.flatten_with_path(batch)}
+            if len(outputs) < len(keras.tree.flatten(batch)):
+                raise ValueError(f"Two outputs would have one name in the file, among {list(outputs)}. Rename a key.")
+            for name, array in outputs.items():
                 if name not in columns:
                     columns[name] = _Column(name, stack.enter_context(tempfile.TemporaryFile(dir=folder)))
                 columns[name].add(array)

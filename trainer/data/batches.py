@@ -54,7 +54,7 @@ class Batches:
         self._begun = -1  # The last pass for which `source.begin_pass` was called.
         self._committed: Batch | None = None  # The last batch before the last commit.
         self._resumed: dict[str, Any] = {}  # The restored state, used until a batch is taken.
-        self._opening: list[int] = []  # Checksums of the first rows, if they had to be read to learn the spec.
+        self._row_checksums: list[int] = []  # Checksums of the first rows, if they had to be read to learn the spec.
         self._capacity = 0
         try:
             self._learn_shapes()
@@ -68,8 +68,8 @@ class Batches:
             self._begin(0)
             if (first := self._reader.first(0)) is None:
                 raise ValueError(f"A shard of {source.name} is empty, so its shapes are unknown. Give each a batch.")
-            if self._mark(first) is not None:
-                self._opening = [checksum(cut(first.leaves, row, row + 1)) for row in range(min(first.rows, 8))]
+            if self._batch_checksum(first) is not None:
+                self._row_checksums = [checksum(cut(first.leaves, row, row + 1)) for row in range(min(first.rows, 8))]
         self.spec = source.spec
         self.length, self.batch_size, self.endless = source.length, source.batch_size, source.endless
         if self._hosts and self.state_is_local:
@@ -163,12 +163,12 @@ class Batches:
     def describe(self) -> Description:
         return self._source.describe()
 
-    def mark(self) -> int | None:
+    def batch_checksum(self) -> int | None:
         if self._source.noisy or self._hosts:
             return self._fingerprint
         if (last := self._last_taken()) is not None:
-            return self._mark(last)
-        return self._mark(self.first()) if self._capacity else None
+            return self._batch_checksum(last)
+        return self._batch_checksum(self.first()) if self._capacity else None
 
     def get_state(self, unread: int = 0) -> dict[str, Any]:
         shapes = None if self._reading == "own rows" else self._packer.shapes
@@ -182,7 +182,7 @@ class Batches:
         if last is None:
             state |= {key: self._resumed[key] for key in ("last", "source") if key in self._resumed}
         else:
-            state |= {"last": {**last.place._asdict(), "mark": self._mark(last)}, "source": last.state}
+            state |= {"last": {**last.place._asdict(), "mark": self._batch_checksum(last)}, "source": last.state}
         if self._source.snapshot and self._limit is None:
             self._reader.take_snapshot(place)
             self._give_warnings()
@@ -192,7 +192,7 @@ class Batches:
         return state
 
     def set_state(self, state: dict[str, Any], progress: bool = False, strict: bool = False) -> None:
-        seeker = Seeker(self._source, self._reader, self._begin, self._mark, progress, strict)
+        seeker = Seeker(self._source, self._reader, self._begin, self._batch_checksum, progress, strict)
         if self._training:
             state = seeker.checked(state, self._facts(), has_index=self.uses_batch_size)
         self._packer.set_state(state, state.get("batch_size") or self.batch_size, self.batch_size)
@@ -212,7 +212,7 @@ class Batches:
             "length": self.length,
             "shards": self._hardware.workers if self.state_is_local else 1,
             "shard": self._hardware.team.rank if self.state_is_local else 0,
-            "opening": self._opening,
+            "opening": self._row_checksums,
         }
 
     @functools.cached_property
@@ -244,7 +244,7 @@ class Batches:
         count = len(self._reader.taken) - unread
         return self._reader.taken[count - 1] if count else self._committed
 
-    def _mark(self, batch: Batch) -> int | None:
+    def _batch_checksum(self, batch: Batch) -> int | None:
         is_comparable = batch.own_rows and self._reading != "own rows" and not self._source.noisy
         return checksum(batch.leaves) if is_comparable else None
 

@@ -52,17 +52,17 @@ class Cursor:
         return Batch(self.place, leaves, ends_pass, rows, own_rows, source.get_state(), indices)
 
     def count(self, batch: Batch | None) -> None:
-        self.settle_doubt(ends_pass=batch is None)
+        self.resolve_ends_pass(ends_pass=batch is None)
         if batch is None:
             self.place = Place(self.place.passes + 1, 0, 0)
         else:
             self.newest, self.place = batch, batch.end
 
-    def settle_doubt(self, ends_pass: bool) -> None:
+    def resolve_ends_pass(self, ends_pass: bool) -> None:
         if self.newest is not None and self.newest.ends_pass is None:
             self.newest.ends_pass = ends_pass
 
-    def go_near(self, place: Place, state: Any) -> Place | None:
+    def seek(self, place: Place, state: Any) -> Place | None:
         """Seeks to `place` or before it, as `Source.set_state` does. Pass the result to `jump`."""
         if self.limit is None:
             return self._source.set_state(place, state)

@@ -112,7 +112,7 @@ class Examples:
             first_rows=lambda: [column.array[:FIRST_ROWS] for column in self._columns],
         )
 
-    def mark(self) -> int | None:
+    def batch_checksum(self) -> int | None:
         return self._checksum
 
     def get_state(self, unread: int = 0) -> dict[str, Any]:

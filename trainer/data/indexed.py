@@ -96,9 +96,9 @@ class Indexed(Source):
         with self._torch.swapped_in():
             if not self._draws:
                 self._reseed(int(rows[0]))
-                undrawn = self._torch.all_positions()
+                undrawn = self._torch.fingerprint()
                 batch = self._read(rows)
-                self._draws = self._torch.all_positions() != undrawn
+                self._draws = self._torch.fingerprint() != undrawn
                 if not self._draws:
                     return batch
             return self._read(rows, self._reseed)
@@ -123,6 +123,6 @@ class Indexed(Source):
             self.noisy = checksum(again) != checksum([leaf[:1] for leaf in leaves])
 
     def _first_rows(self) -> list[np.ndarray]:
-        with seeds.borrowed(self._seed):
+        with seeds.temporarily_seeded(self._seed):
             batch = self._read(np.arange(min(FIRST_ROWS, self._order.count)))
         return [leaf for leaf in tf.nest.flatten(batch) if isinstance(leaf, np.ndarray)]

@@ -70,7 +70,7 @@ class IterableSource(Source):
 
     def begin_pass(self, number: int) -> None:
         if number and isinstance(self._data, Iterator) and self._reopen:
-            with seeds.left_as_found():
+            with seeds.preserved():
                 data = self._reopen()
             self._data, self._is_made_anew = data, data is not self._data
 
@@ -81,7 +81,7 @@ class IterableSource(Source):
             iterator, stateful = self._begin_a_batch_early(passes, saved) or self._begin(passes, saved)
             if self._keeps_place:
                 self._iterator = iterator
-            previous, undrawn = saved, self._torch.all_positions()
+            previous, undrawn = saved, self._torch.fingerprint()
             if not saved and stateful and inspect.isgenerator(iterator):
                 with contextlib.suppress(Exception):  # A generator may have no state before it starts.
                     previous = {"own": stateful.save()}
@@ -93,7 +93,7 @@ class IterableSource(Source):
                     self._reseed(passes, position)
                 batch, has_ended = self._next_batch(iterator, Place(passes, position, examples))
                 if previous and not position:
-                    draws_at_start = self._torch.all_positions() != undrawn
+                    draws_at_start = self._torch.fingerprint() != undrawn
             if batch is None:
                 return
             rows = self._rows(batch)

@@ -81,7 +81,7 @@ class PodShards:
     def describe(self) -> Description:
         return self._shards[0].describe()
 
-    def mark(self) -> int | None:
+    def batch_checksum(self) -> int | None:
         return None
 
     def get_state(self, unread: int = 0) -> dict[str, Any]:

@@ -49,9 +49,9 @@ class PySource(Source):
         self._hooks_called = 0  # Counts on_epoch_begin and on_epoch_end, which alternate.
 
         # Read a batch twice to detect randomness that seeding misses. Worker threads are unseeded, so vary the seed.
-        with seeds.borrowed(*self.seeds_for(0, 0)):
+        with seeds.temporarily_seeded(*self.seeds_for(0, 0)):
             sample = self._load(0)
-        with seeds.borrowed(*self.seeds_for(0, 0 if self._workers == 1 else 1)):
+        with seeds.temporarily_seeded(*self.seeds_for(0, 0 if self._workers == 1 else 1)):
             self.noisy = checksum(self._load(0)) != checksum(sample)
         if not any(leaf.shape.rank for leaf in tf.nest.flatten(sample)):
             raise ValueError(f"{name} gives single values, but a PyDataset's __getitem__ must give a whole batch.")
@@ -138,7 +138,7 @@ class PySource(Source):
         """Calls the epoch hooks until `count` have run in all, so a resume replays those of the finished passes."""
         while self._hooks_called < count:
             passes, is_end = divmod(self._hooks_called, 2)
-            with seeds.borrowed(*self.seeds_for(passes, _END if is_end else _BEGIN)):
+            with seeds.temporarily_seeded(*self.seeds_for(passes, _END if is_end else _BEGIN)):
                 if is_end:
                     self._dataset.on_epoch_end()
                 else:

@@ -35,9 +35,9 @@ class TorchRng:
         if self._generator is not None:
             self._generator.manual_seed(seeds.derived(*keys))
 
-    def all_positions(self) -> Hashable:
+    def fingerprint(self) -> Hashable:
         """A fingerprint of PyTorch's, NumPy's and Python's RNG state, which changes with every draw."""
-        return seeds.position(), self._generator and self._generator.get_state().numpy().tobytes()
+        return seeds.fingerprint(), self._generator and self._generator.get_state().numpy().tobytes()
 
 
 @contextlib.contextmanager

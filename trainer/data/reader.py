@@ -242,7 +242,7 @@ class Prefetcher:
     def _fail(self, error: BaseException) -> None:
         with self._changed:
             if self._source.length is None:  # If it is known, the batch in doubt is the last, and fails with its pass.
-                self.cursor.settle_doubt(ends_pass=False)
+                self.cursor.resolve_ends_pass(ends_pass=False)
             self.failure = error
             self._jobs.clear()
             self._changed.notify_all()

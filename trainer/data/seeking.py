@@ -22,7 +22,7 @@ class Seeker:
     source: Source
     reader: Prefetcher
     begin_pass: Callable[[int], None]
-    mark: Callable[[Batch], int | None]
+    batch_checksum: Callable[[Batch], int | None]
     """A batch's checksum, where batches can be compared."""
     shows_progress: bool
     is_strict: bool
@@ -61,11 +61,11 @@ class Seeker:
             return place
         if isinstance(saved, dict) and _AFTER_CUT in saved:  # A source cannot jump to the middle of a batch.
             saved, last = saved[_AFTER_CUT], {}
-        marked, mark = place, state.get("mark")  # Format 1 has the checksum of the next batch.
+        marked, expected = place, state.get("mark")  # Format 1 has the checksum of the next batch.
         if saved and self.source.snapshot:
             saved = self.reader.snapshot = saved | {"failed": state.get("failed", False)}
         elif last.get("mark") is not None and self.source.should_check_last_batch(place_in(last), place):
-            marked, mark = place_in(last), last["mark"]
+            marked, expected = place_in(last), last["mark"]
         try:
             self._skip_to_pass(marked.passes)
             self.reader.run(lambda: self._jump(marked, saved))
@@ -74,9 +74,9 @@ class Seeker:
             if self.is_strict and saved:
                 raise OtherData(f"{self.source.name} cannot take the saved state.") from error
             raise
-        batch = None if mark is None else self.reader.first(marked.passes)
+        batch = None if expected is None else self.reader.first(marked.passes)
         # Loading a saved state may have skipped past the marked batch; then there is nothing to compare.
-        if batch and self._key(batch.place) <= self._key(marked) and self.mark(batch) not in (None, mark):
+        if batch and self._key(batch.place) <= self._key(marked) and self.batch_checksum(batch) not in (None, expected):
             self._differs(
                 f"{self.source.name} has resumed at the right place, but the batch there is not the one that the "
                 "stopped run had. The data has changed, or it has randomness that does not follow from the seed and "
@@ -123,7 +123,7 @@ class Seeker:
     # On the reader's thread.
 
     def _jump(self, place: Place, state: Any) -> None:
-        start = self.reader.cursor.go_near(place, state)
+        start = self.reader.cursor.seek(place, state)
         if start is None:
             return
         if start.position and not start.examples:  # An old snapshot has no count of examples.

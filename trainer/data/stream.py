@@ -185,7 +185,7 @@ class Stream(Protocol):
     def describe(self) -> Description:
         """Describes the data without reading a batch."""
 
-    def mark(self) -> int | None:
+    def batch_checksum(self) -> int | None:
         """A checksum that workers at the same position share if they read the same batches."""
 
     def get_state(self, unread: int = 0) -> dict[str, Any]:

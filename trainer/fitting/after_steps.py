@@ -100,7 +100,7 @@ class AfterSteps:
             compiled = evaluator.blocks.compiling_seconds
             self.is_validating = True
             with parts.feed.stream.hold():
-                results = evaluator.run(self._listen, each_batch)
+                results = evaluator.run(self._check_signals, each_batch)
             self.is_validating = False
             parts.stopwatch.add("compiling", evaluator.blocks.compiling_seconds - compiled)
             for group in parts.learner.optimizers.groups:
@@ -109,10 +109,10 @@ class AfterSteps:
             values |= {f"{split}_{name}": value for name, value in results.items()}
         return values
 
-    def _listen(self, batches: int) -> None:
+    def _check_signals(self, batches: int) -> None:
         """Checks for a signal during validation, so that a long pass does not delay the exit."""
-        if heard := max(self._parts.team.gather(self._signals.heard, "validation")):
-            self._signals.heard = self._signals.heard or heard
+        if received := max(self._parts.team.gather(self._signals.received, "validation")):
+            self._signals.received = self._signals.received or received
             raise InterruptedEverywhere
 
     def _end_epoch(self) -> None:

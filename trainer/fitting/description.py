@@ -14,7 +14,7 @@ from trainer.callback import Callback, Run
 from trainer.fitting.learner import Learner
 from trainer.logs.console import Console
 from trainer.masking import masked
-from trainer.model import hyperparameters, optimizer_patterns
+from trainer.model import hyperparameters, optimizer_templates
 from trainer.model.built import Built
 from trainer.model.optimizers import Member
 from trainer.model.rates import Length
@@ -47,7 +47,7 @@ def _config(member: Member, has_own_rate: bool) -> dict[str, Any]:
     config = optimizer_internals.config_without_rate(member.optimizer) | {"name": type(member.optimizer).__name__}
     del config["learning_rate"]
     if has_own_rate:
-        config["learning_rate"] = optimizer_patterns.own_schedule(member.pattern)
+        config["learning_rate"] = optimizer_templates.own_schedule(member.template)
     return config
 
 

@@ -73,12 +73,12 @@ def _train(parts: Parts, checkpoints: Checkpoints | None, reporter: Reporter, si
             parts.callback_states.check()
         parts.stopwatch.end_start_up()
         Loop(parts, hooks, saver, reporter, signals).train()
-        if not signals.heard:
+        if not signals.received:
             with saver.keeping_the_final_model():
                 hooks.call("on_end")
             hooks.log_points()
         parts.setup.built.traits.end_run(parts.run.history)
-        _tell_the_time(parts, reporter, is_paused=bool(signals.heard))
+        _tell_the_time(parts, reporter, is_paused=bool(signals.received))
         reporter.events.close()  # Flush now: the deferred signal is about to end the process.
 
 

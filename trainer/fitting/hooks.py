@@ -137,7 +137,10 @@ class Hooks:
         step = 0 if hook == "on_start" else step  # An uninterrupted run calls `on_start` only at step 0.
         keys = self._parts.setup.seed, step, zlib.crc32(f"{self._keys[id(callback)]}.{hook}".encode())
         layers = () if isinstance(callback, LoopCallback) else self._layers  # Keras's callbacks run as under Keras.
-        with seeds.borrowed(*keys), inference_mode.by_default(only=layers) if layers else contextlib.nullcontext():
+        with (
+            seeds.temporarily_seeded(*keys),
+            inference_mode.by_default(only=layers) if layers else contextlib.nullcontext(),
+        ):
             yield
 
     def _agree(self) -> None:

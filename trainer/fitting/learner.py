@@ -136,7 +136,10 @@ class Learner:
         if self.mode != "eager":
             yield
             return
-        with seeds.lock, seeds.borrowed(self._setup.seed, step, batch, self._built.hardware.team.rank, _LOSS_KEY):
+        with (
+            seeds.lock,
+            seeds.temporarily_seeded(self._setup.seed, step, batch, self._built.hardware.team.rank, _LOSS_KEY),
+        ):
             yield
 
     def take_back_step(self) -> None:

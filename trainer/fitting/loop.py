@@ -42,10 +42,10 @@ class Loop:
                 self._saver.save()
             self._saver.finish()
         except BaseException as error:
-            if isinstance(error, KeyboardInterrupt) and self._signals.heard:  # A second Ctrl-C exits without saving.
+            if isinstance(error, KeyboardInterrupt) and self._signals.received:  # A second Ctrl-C exits without saving.
                 raise
             is_on_all_hosts = error is self._bad_step_error or isinstance(error, InterruptedEverywhere)
-            outcome = self._saver.rescue(not self._stepper.is_torn, is_on_all_hosts)
+            outcome = self._saver.rescue(not self._stepper.failed_mid_step, is_on_all_hosts)
             ending = f"The run ended after step {self._run.step}, {self._saver.doing}. {outcome}"
             if error is self._bad_step_error:  # The last point lies past the checkpoint, so a resumed run drops it.
                 self._progress.add_training_point(self._progress.tally.results(), self._run.step + 1)
@@ -60,7 +60,7 @@ class Loop:
         self._console.close()
         if self._progress.is_done and not self._run.already_finished:
             self._parts.unmoved.warn()
-        if self._signals.heard or not self._progress.is_last_step:
+        if self._signals.received or not self._progress.is_last_step:
             self._say_why_paused()
 
     def _train_until_paused(self) -> None:
@@ -81,11 +81,15 @@ class Loop:
             self._after_steps.catch_up()
 
             now = time.monotonic()
-            ours = [self._signals.heard, now - began >= max_seconds, now - saved_at >= (save_every.seconds or math.inf)]
+            ours = [
+                self._signals.received,
+                now - began >= max_seconds,
+                now - saved_at >= (save_every.seconds or math.inf),
+            ]
             answers = self._parts.team.gather(ours, "the end of a block")  # Any worker's signal; the chief's clock.
-            self._signals.heard = self._signals.heard or max(heard for heard, _, _ in answers)
+            self._signals.received = self._signals.received or max(received for received, _, _ in answers)
             _, out_of_time, time_to_save = answers[0]
-            paused = bool(self._signals.heard) or out_of_time
+            paused = bool(self._signals.received) or out_of_time
 
             if time_to_save or progress.is_at_a_kept_step or save_every.ends_at(run.step, run.epoch, epoch_ended):
                 saver.save()
@@ -181,7 +185,7 @@ class Loop:
         self._parts.learner.note_steps_in(run.dir)
 
     def _say_why_paused(self) -> None:
-        cause = signal.Signals(self._signals.heard).name if self._signals.heard else "max_time"
+        cause = signal.Signals(self._signals.received).name if self._signals.received else "max_time"
         if self._settings.checkpoint_every is None:
             advice = "Nothing was saved."
         else:

@@ -20,10 +20,10 @@ from trainer.backend.variables import Backup, copies, raw, read
 from trainer.data import Stream
 from trainer.fitting.compiling import CompiledLoop, blocks_of, users_variables
 from trainer.fitting.planner import Planner
-from trainer.model import optimizer_patterns
+from trainer.model import optimizer_templates
 from trainer.model.members import Member
 from trainer.model.optimizers import Group, Groups
-from trainer.model.own_optimizer import Later
+from trainer.model.own_optimizer import OffsetSchedule
 from trainer.model.rates import Length, Rates
 from trainer.model.tables import Tables
 from trainer.settings import DEFAULT_OPTIMIZER, Settings
@@ -137,7 +137,7 @@ class HeldOptimizers(Groups):
 
     def _rates(self, part: keras.Optimizer) -> tuple[Rates, Rates]:
         """(planned rates, reported rates). An optimizer with a Keras schedule evaluates it, so the plan holds 1."""
-        own = optimizer_patterns.own_schedule(part)
+        own = optimizer_templates.own_schedule(part)
         if not callable(own):
             rates = Rates(own if self._schedule is None else self._schedule, self._length)
             return rates, rates
@@ -146,7 +146,7 @@ class HeldOptimizers(Groups):
         if isinstance(own, keras.optimizers.schedules.LearningRateSchedule):
             first = tf.Variable(read(compile_internals.count_of(part)), trainable=False)
             self._variables[f"rates/{len(self._variables)}"] = first
-            own = Later(own, first, self._updates.get(id(part), 1))
+            own = OffsetSchedule(own, first, self._updates.get(id(part), 1))
         return Rates(1.0, self._length), Rates(own, self._length)
 
 

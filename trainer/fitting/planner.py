@@ -43,7 +43,7 @@ class Planner:
         return self.columns.pack_table(Plan([], [], [], [], np.zeros((0, 1)), np.zeros((0, 1))), CAPACITY)
 
     def plan(
-        self, steps: np.ndarray, opens: np.ndarray, closes: np.ndarray, epoch: int, rate_scale: float
+        self, steps: np.ndarray, is_first_batch: np.ndarray, is_last_batch: np.ndarray, epoch: int, rate_scale: float
     ) -> tuple[np.ndarray, np.ndarray]:
         """Returns the plan table for the device, and each batch's values of `reported_names`."""
         first, count = int(steps[0]), int(steps[-1] - steps[0]) + 1
@@ -61,7 +61,7 @@ class Planner:
         measures = np.zeros(len(steps), bool)
         for every in self._measure_every:  # Measure a whole cycle of turns, to cover each optimizer's layers.
             measures |= -(steps + 1) % every < len(self._turns)
-        plan = Plan(opens, closes, turns, measures, scaled(self._applied), scheduled)
+        plan = Plan(is_first_batch, is_last_batch, turns, measures, scaled(self._applied), scheduled)
         reported = np.concatenate([scaled(list(self.rates.values())), scheduled], axis=1)
         return self.columns.pack_table(plan, CAPACITY), reported
 

@@ -149,4 +149,4 @@ class Saver:
 
 def holds(variable: Any, value: tf.Tensor) -> bool:
     now = variables.read(variable)
-    return now.shape == value.shape and bool(tf.reduce_all((now == value) | (now != now)))
+    return now.shape == value.shape and bool(tf.reduce_all((now == value) | ((now != now) & (value != value))))

@@ -24,13 +24,13 @@ class Interrupted(Exception):
 
 
 class Signals:
-    """Inside this context a signal only sets `heard`. On exit it is re-raised under the original handler.
+    """Inside this context a signal only sets `received`. On exit it is re-raised under the original handler.
 
     `can_resume` says whether rerunning the same script would resume from this run's checkpoint.
     """
 
     def __init__(self, team: Team | None = None, can_resume: bool = False) -> None:
-        self.heard = 0
+        self.received = 0
         self._team, self._can_resume = team or Team(), can_resume
         self._waiting_since: float | None = None
         self._starting, self._stack = contextlib.ExitStack(), contextlib.ExitStack()
@@ -48,7 +48,7 @@ class Signals:
 
     def __enter__(self) -> Self:
         self._starting.close()
-        self._stack.enter_context(self._team.giving_up_after(lambda: self.heard))
+        self._stack.enter_context(self._team.giving_up_after(lambda: self.received))
         numbers = [number for number in _DEFERRED if signal.getsignal(number) != signal.SIG_IGN]
         if slurm.is_in_job() and signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL:
             numbers.append(signal.SIGUSR1)  # Batch scripts often ask for it as the warning of their time limit.
@@ -56,13 +56,13 @@ class Signals:
         return self
 
     def _hear(self, number: int, frame: object) -> None:
-        if self.heard == number == signal.SIGINT:
+        if self.received == number == signal.SIGINT:
             raise KeyboardInterrupt
-        self.heard = self.heard or number
+        self.received = self.received or number
 
     def while_waiting(self) -> None:
         """Called while waiting for input. After a signal it soon raises `Interrupted`, as the input may be stalled."""
-        if not self.heard:
+        if not self.received:
             return
         self._waiting_since = self._waiting_since or time.monotonic()
         if time.monotonic() - self._waiting_since > _PATIENCE:
@@ -71,20 +71,20 @@ class Signals:
     def __exit__(self, kind: type | None, error: BaseException | None, traceback: TracebackType | None) -> None:
         with self._stack:
             # Also after an error: Slurm signals every process, so the input's own processes may have died first.
-            if self.heard not in (0, signal.SIGINT) and slurm.is_in_job():
+            if self.received not in (0, signal.SIGINT) and slurm.is_in_job():
                 self._requeue(has_trained=True)
-        if self.heard and (error is None or isinstance(error, Interrupted)):
+        if self.received and (error is None or isinstance(error, Interrupted)):
             with contextlib.suppress(OSError, ValueError, AttributeError):  # It may be closed, broken or None.
                 sys.stdout.flush()
-            signal.raise_signal(self.heard)
+            signal.raise_signal(self.received)
             # The script's handler returned, or this is PID 1. A normal return would make the run look finished.
-            raise SystemExit(exits.code_for(self.heard)) from None
+            raise SystemExit(exits.code_for(self.received)) from None
 
     def _requeue(self, has_trained: bool) -> None:
         if not self._team.is_chief:
             # Exiting first would make `srun --kill-on-bad-exit` kill the chief.
             self._team.wait_for_chief_to_exit(_CHIEF_SECONDS)
-        elif outcome := slurm.requeue_if_cut_short(self.heard == signal.SIGUSR1, self._can_resume, has_trained):
+        elif outcome := slurm.requeue_if_cut_short(self.received == signal.SIGUSR1, self._can_resume, has_trained):
             with contextlib.suppress(OSError, ValueError):
                 print(outcome, file=sys.stderr, flush=True)
 

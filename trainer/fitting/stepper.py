@@ -45,7 +45,7 @@ class Block(NamedTuple):
 
 class _Job(NamedTuple):
     page: Page
-    closes: np.ndarray
+    is_last_batch: np.ndarray
     plan: np.ndarray
     reported: np.ndarray
 
@@ -55,7 +55,7 @@ class Stepper:
         self.feed = feed
         self._learner, self._team = learner, team
         self._accumulate, self._epochs_are_passes = accumulate, epochs_are_passes
-        self.is_torn = False
+        self.failed_mid_step = False
         """Whether the compiled loop has raised, so that the variables may be in the middle of a step."""
 
     def advance(self, step: int, count: int, epoch: int, rate_scale: float) -> Block:
@@ -80,7 +80,7 @@ class Stepper:
             ran, last = len(its_lines), columns.unpack(its_lines[-1])
             runs_again = bool(last.again)  # The step asks for a rerun, as after a float16 overflow.
             is_bad = bool(last.bad) and not runs_again
-            ends = np.flatnonzero(job.closes[:ran]) + 1
+            ends = np.flatnonzero(job.is_last_batch[:ran]) + 1
             good_ends = ends[:-1] if is_bad or runs_again else ends
             self.feed.move_on(ran, used_up=int(good_ends.max(initial=0)))
             edges += (len(lines) + (good_ends if runs_again else ends)).tolist()
@@ -129,16 +129,16 @@ class Stepper:
         page = self.feed.next_page(min(count * self._accumulate - opened, most))
         inputs.check_agreement(self.feed.stream, page, self._team)
         steps, places = np.divmod(opened + np.arange(page.count), self._accumulate)
-        closes = places == self._accumulate - 1
+        is_last_batch = places == self._accumulate - 1
         if self._epochs_are_passes and page.ends_pass:
-            closes[-1] = True  # An epoch's last step takes what is left.
-        plan, reported = self._learner.planner.plan(step + steps, places == 0, closes, epoch, rate_scale)
+            is_last_batch[-1] = True  # An epoch's last step takes what is left.
+        plan, reported = self._learner.planner.plan(step + steps, places == 0, is_last_batch, epoch, rate_scale)
         self._learner.blocks.function(page, plan)  # Trace here, where a failure leaves the variables untouched.
-        return _Job(page, closes, plan, reported)
+        return _Job(page, is_last_batch, plan, reported)
 
     def _run(self, job: _Job, step: int) -> np.ndarray:
         with self._learner.seeded_for(step, self.feed.open_count):
-            self.is_torn = True
+            self.failed_mid_step = True
             (lines,) = self._learner.blocks.run(job.page, job.plan)
-            self.is_torn = False
+            self.failed_mid_step = False
         return lines

@@ -16,6 +16,7 @@ from trainer.model import tables
 from trainer.model.built import Built
 from trainer.pace import Pace
 from trainer.traced import embeddings, first_trace, forward
+from trainer.traced.blocks import CAPACITY
 
 _SEED_OFFSET = 7_368_787
 _UNEVEN = (
@@ -67,7 +68,7 @@ class Predictor:
     def whole(self, advance: Callable[[int], Any]) -> Any:
         """The outputs for all the inputs. `advance` gets the number of batches just done."""
         columns: list[list[np.ndarray]] = [[] for _ in tf.nest.flatten(self.trace.result)]
-        for page in self._pages(most=512):
+        for page in self._pages(most=CAPACITY):
             try:
                 outputs = self._run(page)
             except tf.errors.InvalidArgumentError as error:

@@ -64,7 +64,7 @@ class Inference:
     def export(
         self, module: Module, path: str, which: str | int | None, call: Callable | str | None, input_signature: Any
     ) -> list[str]:
-        with self.hardware.team.explaining_loss(), contextlib.ExitStack() as stack:
+        with self.hardware.team.propagating_errors(), contextlib.ExitStack() as stack:
             was_trained = self._is_trained(module)
             setup = stack.enter_context(self._setup(module, which))
             export = Export.plan(setup.built, path, call, input_signature)
@@ -133,7 +133,7 @@ class Inference:
     def _progress_bar(self, title: str, batches: int | None) -> Iterator[Callable[[int], Any]]:
         team = self.hardware.team
         with (
-            team.explaining_loss(),
+            team.propagating_errors(),
             Console(self.settings.progress and team.is_chief).passing(title, batches) as advance,
         ):
             yield advance

@@ -273,7 +273,7 @@ class KerasCallbacks(LoopCallback):
         """As `_validated`, but Keras's own loop runs, and calls the test hooks."""
         assert self._own_evaluate is not None
         with (
-            seeds.borrowed(self._built.past.seed, run.step),
+            seeds.temporarily_seeded(self._built.past.seed, run.step),
             self._group.calling_any(run),
             self._view.with_last_metrics(False),
         ):

@@ -47,7 +47,7 @@ def begin_epoch(
     if not begins_batch and all(is_stock(callback.on_epoch_begin) for callback in callbacks):
         return None
     rates = optimizer_internals.rate_variables(held_parts(model))
-    with Backup(rates), contextlib.nullcontext() if seed is None else seeds.borrowed(seed):
+    with Backup(rates), contextlib.nullcontext() if seed is None else seeds.temporarily_seeded(seed):
         logs: dict[str, Any] = {}
         for callback in callbacks:
             callback.on_epoch_begin(epoch, logs)

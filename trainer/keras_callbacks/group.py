@@ -93,7 +93,7 @@ class CallbackGroup:
     def calling_any(self, run: Run) -> Iterator[None]:
         """Around code that may change the model, the rates and any callback."""
         self._states = {}
-        with self._calling(run), self._view.ignoring_late_thaws():
+        with self._calling(run), self._view.undoing_late_unfreezes():
             yield
 
     def call_for_batch(

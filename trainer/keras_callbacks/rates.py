@@ -41,7 +41,7 @@ class RateLink:
     @contextlib.contextmanager
     def around_hook(self, run: Run, epoch: int, keeps_changes: bool = True) -> Iterator[None]:
         members = self._learner.optimizers.members
-        optimizers = [member.pattern if self._uses_own_optimizer else member.optimizer for member in members]
+        optimizers = [member.template if self._uses_own_optimizer else member.optimizer for member in members]
         holders = [optimizer_internals.own_rate(optimizer) for optimizer in optimizers]
         with contextlib.ExitStack() as stack:
             for place, (member, holder) in enumerate(zip(members, holders, strict=True)):

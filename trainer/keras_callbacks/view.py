@@ -62,7 +62,7 @@ class View:
     def with_last_metrics(self, shown: bool) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
-    def ignoring_late_thaws(self) -> contextlib.AbstractContextManager:
+    def undoing_late_unfreezes(self) -> contextlib.AbstractContextManager:
         return contextlib.nullcontext()
 
     def check_unchanged(self) -> None:
@@ -85,7 +85,7 @@ class _CompiledView(View):
         self.steps_per_execution = self.model.steps_per_execution
         self._optimizers = held_parts(self.model)
         held = set(map(id, self._optimizers))
-        self.uses_own_optimizer = all(id(member.pattern) in held for member in learner.optimizers.members)
+        self.uses_own_optimizer = all(id(member.template) in held for member in learner.optimizers.members)
 
     def logs(self, values: Mapping[str, float]) -> dict[str, Any]:
         """Also rejoins a vector or matrix metric into one entry, and restores Keras's names."""
@@ -121,7 +121,7 @@ class _CompiledView(View):
             yield
 
     @contextlib.contextmanager
-    def ignoring_late_thaws(self) -> Iterator[None]:
+    def undoing_late_unfreezes(self) -> Iterator[None]:
         """Undoes a hook's unfreezing under a custom `train_step`, whose optimizers raise on unknown weights."""
         known = {id(weight) for each in self._optimizers for weight in compile_internals.trained_by(each)}
         if not known or not self._module.takes_own_steps:

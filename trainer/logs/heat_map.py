@@ -31,7 +31,8 @@ def draw(array: np.ndarray) -> np.ndarray:
     width = max(1, min(room[1], max([3, *map(len, texts.values())]) * _WIDTH + 2 * _DOT))
     height = max(1, min(room[0], width, max(_CARD // len(matrix), _HEIGHT + _DOT)))
 
-    shown, known = (_shrunk(each) for each in (shade, is_finite))
+    highest, lowest, known = _shrunk(shade), -_shrunk(-shade), ~_shrunk(~is_finite)
+    shown = np.where(highest >= -lowest, highest, lowest)
     colours = _WHITE + np.abs(shown)[..., None] * (np.where(shown[..., None] < 0, _RED, _BLUE) - _WHITE)
     cells = np.where(known[..., None], colours, _GREY).astype(np.uint8).repeat(height, 0).repeat(width, 1)
     top, left = 2 * _HEIGHT, (len(str(len(matrix))) + 1) * _WIDTH

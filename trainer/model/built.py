@@ -22,7 +22,7 @@ class _GlobalSeeds(keras.random.SeedGenerator):
 
 
 @attrs.define
-class Past:
+class TrainingRecord:
     """A module's training history. It holds only plain values, so that a deep copy of the module keeps it."""
 
     precision: str
@@ -51,7 +51,7 @@ class Built:
 
     module: Module
     hardware: Hardware
-    past: Past
+    past: TrainingRecord
     policy: Any
     seeds: Any = None
     traced: dict = attrs.Factory(dict)
@@ -60,8 +60,8 @@ class Built:
     """Whether to use AutoGraph. Only if tracing fails without it: it is slow, and obscures tracebacks."""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Devices and traces cannot be copied, so a deep copy of the module gets only the `Past`."""
-        return Past, attrs.astuple(self.past, recurse=False)
+        """Devices and traces cannot be copied, so a deep copy of the module gets only the `TrainingRecord`."""
+        return TrainingRecord, attrs.astuple(self.past, recurse=False)
 
     @property
     def traits(self) -> traits.Traits:
@@ -159,12 +159,12 @@ def of(module: Module) -> Built | None:
     return record if isinstance(record, Built) and record.module is module else None
 
 
-def past_of(module: Module) -> Past | None:
-    """The module's `Past`, or None. Unlike `of`, it also works for a deep copy of a built module."""
+def past_of(module: Module) -> TrainingRecord | None:
+    """The module's `TrainingRecord`, or None. Unlike `of`, it also works for a deep copy of a built module."""
     if built := of(module):
         return built.past
     record = vars(module).get(inventory.RECORD)
-    return record if isinstance(record, Past) else None
+    return record if isinstance(record, TrainingRecord) else None
 
 
 def given_model(module: Module) -> Any:
@@ -178,7 +178,7 @@ def build(module: Module, hardware: Hardware, precision: str | None, seed: int, 
     past = past_of(module)
     is_copy = past is not None
     if past is None:
-        past = Past(precision or keras.config.dtype_policy().name, hyperparameters.names(module), seed)
+        past = TrainingRecord(precision or keras.config.dtype_policy().name, hyperparameters.names(module), seed)
     policy = keras.DTypePolicy(past.precision) if precision or is_copy else keras.config.dtype_policy()
     built = Built(module, hardware, past, policy)
     with hardware.scope():

@@ -23,7 +23,7 @@ class Member:
     """An optimizer that holds a rate: the whole of a `Group`, or one part of a `MultiOptimizer`."""
 
     optimizer: keras.Optimizer
-    pattern: keras.Optimizer
+    template: keras.Optimizer
     """The user's optimizer, of which `optimizer` is a clone."""
     variables: list[keras.Variable]
     rates: Rates

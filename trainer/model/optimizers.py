@@ -10,13 +10,13 @@ import keras
 from trainer.backend import compile_internals, optimizer_internals, patching, variables
 from trainer.backend.variables import read, unique
 from trainer.messages import suggest, warn
-from trainer.model import optimizer_patterns as patterns
+from trainer.model import optimizer_templates as templates
 from trainer.model import sharding, tables
 from trainer.model.averages import Averages
 from trainer.model.built import Built
 from trainer.model.keras_schedules import KerasSchedule
 from trainer.model.members import Member
-from trainer.model.own_optimizer import Later
+from trainer.model.own_optimizer import OffsetSchedule
 from trainer.model.rates import Length, Rates
 from trainer.model.trainable import trainable_weights
 
@@ -110,15 +110,15 @@ class Optimizers(Groups):
             _check_keys(given, built.models)
         else:
             given = {"": given}
-        self._patterns: dict[str, keras.Optimizer] = {}
+        self._templates: dict[str, keras.Optimizer] = {}
         self.scaling: tuple[float, float] | None = None
         """The loss scaling that the user's optimizer asked for: the initial scale, and the steps between doublings."""
         for key, optimizer in given.items():
-            self._patterns[key], scaling = patterns.without_scaling(patterns.instance(optimizer))
+            self._templates[key], scaling = templates.without_scaling(templates.instance(optimizer))
             self.scaling = self.scaling or scaling
         self._averages = {
             key: Averages(_tag("averages", key), self._models(key), self._chooser(key), options.accumulate)
-            for key in self._patterns
+            for key in self._templates
         }
         self.groups, self.tables = self._make_groups(options.shard)
         for group in self.groups:
@@ -126,7 +126,7 @@ class Optimizers(Groups):
                 if f"{group.tag('thawed')}/{place}/0" in saved_names:
                     member.add_cohorts()
                 if self._own is not None:
-                    for source, target in compile_internals.matching_state(member.pattern, member.optimizer):
+                    for source, target in compile_internals.matching_state(member.template, member.optimizer):
                         member.whole(target).assign(source.numpy())
             self._averages[group.key].expect(saved_names)
             self._averages[group.key].follow(group.members)
@@ -164,8 +164,8 @@ class Optimizers(Groups):
             _carry_over(group, whole)
             group = whole
         for member in group.members:  # The user's optimizer shares the clone's variables, so it stays current.
-            compile_internals.adopt_state(member.pattern, member.optimizer)
-        if not any(self._own is member.pattern for member in group.members):
+            compile_internals.adopt_state(member.template, member.optimizer)
+        if not any(self._own is member.template for member in group.members):
             compile_internals.build_wrapper(self._own, group.variables)
 
     def _models(self, key: str) -> list[keras.Model]:
@@ -173,13 +173,13 @@ class Optimizers(Groups):
 
     def _chooser(self, key: str) -> Callable[[Any], keras.Optimizer]:
         """A function from a weight to the user's optimizer for it."""
-        pattern = self._patterns[key]
-        return optimizer_internals.optimizer_map(pattern) if isinstance(pattern, _Multi) else lambda _: pattern
+        template = self._templates[key]
+        return optimizer_internals.optimizer_map(template) if isinstance(template, _Multi) else lambda _: template
 
     def _make_groups(self, shard: bool) -> tuple[list[Group], tables.Tables]:
         hardware = self._built.hardware
-        groups = [self._unbuilt_group(key) for key in self._patterns]
-        trained = [(each.pattern, weight) for group in groups for each in group.members for weight in each.variables]
+        groups = [self._unbuilt_group(key) for key in self._templates]
+        trained = [(each.template, weight) for group in groups for each in group.members for weight in each.variables]
         found = tables.find(self._built.layers, trained, self._options.lazy_embeddings)
         sharded = sharding.choose(trained, found, hardware.replicas) if shard and hardware.replicas > 1 else set()
         for group in groups:
@@ -199,16 +199,16 @@ class Optimizers(Groups):
                 f"The model {key + ' ' if key else ''}has no trainable weights, so the loss reaches none. "
                 "Check `trainable`, and that loss() calls the model."
             )
-        pattern, choose = self._patterns[key], self._chooser(key)
+        template, choose = self._templates[key], self._chooser(key)
         chosen = {id(weight): choose(weight) for weight in weights}
         used = unique(chosen.values())
         with variables.made_locally(everything=True):
-            clones = {id(each): patterns.clone(each) for each in used}
-            if isinstance(pattern, _Multi):
+            clones = {id(each): templates.clone(each) for each in used}
+            if isinstance(template, _Multi):
                 _warn_of_idle_patterns(choose, [weight for model in self._models(key) for weight in model.weights])
                 optimizer = _Multi(lambda weight: clones[id(chosen[id(weight)])])
             else:
-                optimizer = clones[id(pattern)]
+                optimizer = clones[id(template)]
 
         main = getattr(choose, "default_optimizer", used[0])
         reported = self._rates(key, main, main)
@@ -220,19 +220,19 @@ class Optimizers(Groups):
             )
         return Group(key, optimizer, weights, members, reported, self._averages[key])
 
-    def _rates(self, key: str, pattern: keras.Optimizer, main: keras.Optimizer) -> Rates:
+    def _rates(self, key: str, template: keras.Optimizer, main: keras.Optimizer) -> Rates:
         """A schedule sets the rate of the `main` optimizer, and the others keep their ratio to it."""
         schedule, length = self._options.schedule, self._options.length
         if isinstance(schedule, Mapping):
             schedule = schedule.get(key)
-        own, base = patterns.own_schedule(pattern), patterns.own_schedule(main)
+        own, base = templates.own_schedule(template), templates.own_schedule(main)
         if schedule is None:
             goes_on = self._own is not None and isinstance(own, KerasSchedule)
-            return Rates(Later(own, self._built.traits.steps_before) if goes_on else own, length)
+            return Rates(OffsetSchedule(own, self._built.traits.steps_before) if goes_on else own, length)
         has_schedule = callable(own) or callable(base)
         if has_schedule and not self._options.replaces_schedule:
             raise ValueError("Both schedule= and the optimizer's learning_rate are schedules. Keep one of them.")
-        if has_schedule or pattern is main:
+        if has_schedule or template is main:
             return Rates(schedule, length)
         if not base:
             raise ValueError(
@@ -247,9 +247,9 @@ def _tag(name: str, key: str) -> str:
 
 def _carry_over(old: Group, new: Group) -> None:
     new.optimizer.iterations.assign(read(old.optimizer.iterations))
-    by_pattern = {id(member.pattern): member for member in old.members}
+    by_template = {id(member.template): member for member in old.members}
     for member in new.members:
-        before = by_pattern.get(id(member.pattern))
+        before = by_template.get(id(member.template))
         member.carry_over(before, int((before or old).optimizer.iterations.numpy()))
 
 

@@ -6,7 +6,7 @@ import keras
 import tensorflow as tf
 
 
-class Later(keras.optimizers.schedules.LearningRateSchedule):
+class OffsetSchedule(keras.optimizers.schedules.LearningRateSchedule):
     """A schedule that is offset by `steps`, and advances by `stride` at each step of the run."""
 
     def __init__(self, schedule: keras.optimizers.schedules.LearningRateSchedule, steps: Any, stride: int = 1) -> None:

@@ -12,7 +12,7 @@ import tensorflow as tf
 
 from trainer.backend import optimizer_internals
 from trainer.backend.variables import is_statistic, raw, read
-from trainer.model.optimizer_patterns import ELEMENTWISE
+from trainer.model.optimizer_templates import ELEMENTWISE
 from trainer.model.tables import Tables
 
 Slices = list[tuple[keras.Variable, tf.Tensor]]

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import keras
 
-from trainer.model.optimizer_patterns import ELEMENTWISE
+from trainer.model.optimizer_templates import ELEMENTWISE
 
 _LARGE = 1 << 17  # Elements. Below this, sorting the ids costs more than a dense update.
 _SLOW = 1 << 22  # Elements. Above this, a dense update takes much of a step's time.

@@ -11,7 +11,7 @@ from trainer.checks.hooks import plain_attributes
 from trainer.data import Stream
 from trainer.masking import masked
 from trainer.messages import difference, warn
-from trainer.model import hyperparameters, loading, optimizer_patterns
+from trainer.model import hyperparameters, loading, optimizer_templates
 from trainer.model.built import Built
 from trainer.model.optimizers import Optimizers
 from trainer.model.rates import Rates
@@ -85,7 +85,7 @@ def _optimizer_settings(settings: Settings, built: Built, optimizers: Optimizers
                 suffix = f" (in the group of weight {_positions(built, member.variables)[0]})"
                 # A compiled model's rate is whatever callbacks assigned.
                 if settings.optimizer is not DEFAULT_OPTIMIZER:
-                    config["learning_rate"] = optimizer_patterns.own_schedule(member.pattern)
+                    config["learning_rate"] = optimizer_templates.own_schedule(member.template)
             for key, value in config.items():
                 if isinstance(value, int | float | None):
                     yield f"optimizer's {key}{suffix}", value

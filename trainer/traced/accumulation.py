@@ -18,8 +18,8 @@ class _Total:
     def __init__(self, shape: Any, dtype: Any, join: Any = tf.add) -> None:
         self._variable, self._join = per_replica(shape, dtype), join
 
-    def add(self, part: Any, opens: tf.Tensor) -> None:
-        self.set(tf.where(opens, part, self._join(self.get(), part)))
+    def add(self, part: Any, is_first_batch: tf.Tensor) -> None:
+        self.set(tf.where(is_first_batch, part, self._join(self.get(), part)))
 
     def get(self) -> Any:
         return read(self._variable)
@@ -36,12 +36,12 @@ class _TableTotal(_Total):
         self._ids, self._shape = per_replica([None], tf.int32), table.shape
         self._is_dense = False  # True if the gradient is dense, as when the table is tied to an output layer.
 
-    def add(self, part: Any, opens: tf.Tensor) -> None:
+    def add(self, part: Any, is_first_batch: tf.Tensor) -> None:
         self._is_dense = not isinstance(part, tf.IndexedSlices)
         if self._is_dense:
-            self.set(tf.cond(opens, lambda: part, lambda: read(self._variable) + part))
+            self.set(tf.cond(is_first_batch, lambda: part, lambda: read(self._variable) + part))
             return
-        kept = tf.where(opens, 0, tf.size(read(self._ids)))
+        kept = tf.where(is_first_batch, 0, tf.size(read(self._ids)))
         values = tf.concat([read(self._variable)[:kept], part.values], 0)
         self.set(tf.IndexedSlices(values, tf.concat([read(self._ids)[:kept], tf.cast(part.indices, tf.int32)], 0)))
 
@@ -71,7 +71,7 @@ class Accumulator:
         before = []
         for variable, change in self._changes:
             old = read(variable)
-            earlier = tf.where(plan.opens > 0, tf.zeros_like(old), change.get())
+            earlier = tf.where(plan.is_first_batch > 0, tf.zeros_like(old), change.get())
             before.append((old, earlier, start := old + earlier))
             variable.assign(start)
         yield
@@ -101,7 +101,7 @@ class Accumulator:
 
     def _add(self, pairs: list[tuple[_Total, Any]], plan: Plan, changes: list[tuple[Any, _Total]]) -> None:
         for total, part in pairs:
-            total.add(part, plan.opens > 0)
+            total.add(part, plan.is_first_batch > 0)
 
         def all_reduce() -> None:
             totals = [*(change for _, change in changes), *(total for total, _ in pairs)]
@@ -111,7 +111,7 @@ class Accumulator:
                 variable.assign_add(change.get() if is_total(variable) else change.get() / self._replicas.count)
 
         if self._replicas.count > 1:
-            self._replicas.switch(tf.cast(plan.closes, tf.int32), [tuple, all_reduce], has_collectives=True)
+            self._replicas.switch(tf.cast(plan.is_last_batch, tf.int32), [tuple, all_reduce], has_collectives=True)
 
     def _total(self, variable: Any, sliced: set[int]) -> _Total:
         if is_statistic(variable):

@@ -14,9 +14,9 @@ NO_NORM = -1.0
 class Plan(NamedTuple):
     """The host's instructions for one batch. Under `accumulate` a step has several batches."""
 
-    opens: Any
+    is_first_batch: Any
     """Whether the batch is its step's first."""
-    closes: Any
+    is_last_batch: Any
     """Whether the batch is its step's last."""
     turn: Any
     """Which of the updates runs."""

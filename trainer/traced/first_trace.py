@@ -107,7 +107,7 @@ def run(
     def forward(batch: Any) -> None:
         in_order = sum_internals.in_written_order()  # Later traces reuse those of the user's own tf.functions.
         with seeds.lock, in_order, watcher(), _noting_updates(built.metrics, trace.metrics):
-            replicas.each(on_replica, replicas.dealt(replicas.shares(batch)))
+            replicas.each(on_replica, replicas.distribute(replicas.shares(batch)))
 
     def make_graph() -> tf.Graph:
         return tf.function(forward, autograph=False).get_concrete_function(stream.spec).graph

@@ -44,7 +44,7 @@ class PageLoop:
 
         def next_batch(done: tf.Tensor, _: Any, lists: list[tf.TensorArray]) -> Any:
             shares = staging.take() if staging else shares_of(done)
-            outputs, go_on = self.work(self.replicas.dealt(shares), tf.gather(plan, done))
+            outputs, go_on = self.work(self.replicas.distribute(shares), tf.gather(plan, done))
             if staging:
                 staging.put(shares_of(tf.minimum(done + 1, count - 1)))
             written = [each.write(done, output) for each, output in zip(lists, outputs, strict=True)]

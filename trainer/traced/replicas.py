@@ -36,11 +36,11 @@ class Replicas:
         local = [variable for variable in written if self._is_local(variable)]
         self._seeds = [raw(variable) for variable in local if is_seed(variable)]
         others = [raw(variable) for variable in local if not is_seed(variable)]
-        self._drifting = [variable for variable in others if variable.dtype.is_floating or variable.dtype.is_integer]
+        self._needs_sync = [variable for variable in others if variable.dtype.is_floating or variable.dtype.is_integer]
         plain = [each for each in layers if isinstance(each, keras.layers.BatchNormalization) and each.built]
         plain = [each for each in plain if not getattr(each, "renorm", False)]
         moving = {id(raw(each)) for layer in plain for each in (layer.moving_mean, layer.moving_variance)}
-        self.write_only = [variable for variable in self._drifting if is_total(variable) or id(variable) in moving]
+        self.write_only = [variable for variable in self._needs_sync if is_total(variable) or id(variable) in moving]
         """Metrics and moving statistics. No training batch reads them, so their all-reduce can wait for the step's."""
 
     def _is_local(self, variable: Any) -> bool:
@@ -83,7 +83,7 @@ class Replicas:
         first = self._hardware.team.rank * len(self.devices)
         return [self._division.share(batch, first + place) for place in range(len(self.devices))]
 
-    def dealt(self, shares: list[Share]) -> Any:
+    def distribute(self, shares: list[Share]) -> Any:
         """Packs the shares into one per-replica argument for `each`."""
         if self.count == 1:
             return shares[0]
@@ -114,7 +114,7 @@ class Replicas:
         if self.count == 1:
             return compute(share)
         waiting = set() if sums_results else set(map(id, self.write_only))
-        drifting = [variable for variable in self._drifting if id(variable) not in waiting]
+        drifting = [variable for variable in self._needs_sync if id(variable) not in waiting]
         before = [read(variable) for variable in drifting]
         offset = tf.stack([share.replica * _SEED_OFFSET, 0])  # Or every replica would draw the same dropout mask.
         for seed in self._seeds:

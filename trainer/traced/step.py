@@ -59,7 +59,7 @@ class TrainingStep:
         return [line[None]], record.bad + record.again == 0
 
     def _begin(self, plan: Plan) -> None:
-        self.backup.save(when=plan.opens > 0 if self.gradients.accumulates else None)
+        self.backup.save(when=plan.is_first_batch > 0 if self.gradients.accumulates else None)
         optimizers = [member.optimizer for group in self.groups for member in group.members]
         for index, optimizer in enumerate(optimizers):
             optimizer.learning_rate = tf.cast(plan.rates[index], optimizer.learning_rate.dtype)
@@ -76,14 +76,14 @@ class TrainingStep:
         step = Step(self.built.module, self.groups, compute, self.replicas, plan, self.rules)
         with random_internals.stateless_ops():
             self.built.call(update.update, step)
-        closes, applied = plan.closes > 0, step.takes_effect
+        is_last_batch, applied = plan.is_last_batch > 0, step.takes_effect
         if update.provisional:
             self.replicas.switch(tf.cast(applied, tf.int32), [provisional.restore, tuple], has_collectives=False)
 
         scaling, overflowed = self.gradients.scaling, tf.constant(False)
         if scaling:
-            overflowed = closes & step.losses_are_finite & ~step.gradients_are_finite & scaling.can_shrink()
-        bad = closes & ~applied & ~overflowed
+            overflowed = is_last_batch & step.losses_are_finite & ~step.gradients_are_finite & scaling.can_shrink()
+        bad = is_last_batch & ~applied & ~overflowed
         if scaling:
             scaling.adapt(applied, overflowed, bad)
         if self.rules.spikes:
@@ -92,7 +92,7 @@ class TrainingStep:
         if self.gradients.weighs_first:
             self._is_weighed.assign(tf.cast(~(applied | bad), sum_dtype()))
         return Records(
-            sums=tf.where(closes, step.sums[0], tf.zeros_like(step.sums[0])),
+            sums=tf.where(is_last_batch, step.sums[0], tf.zeros_like(step.sums[0])),
             norms=tf.stack([step.norms.get(group.key, tf.constant(NO_NORM, sum_dtype())) for group in self.groups]),
             rows=share.global_rows,
             again=overflowed,
@@ -113,8 +113,8 @@ class TrainingStep:
                     self.built.call(update.update, DryStep(self.built.module, self.groups, weigh))
             else:
                 weigh()
-        self._is_weighed.assign(plan.closes)
-        return self.records.unpack(tf.zeros(self.records.width))._replace(again=plan.closes)
+        self._is_weighed.assign(plan.is_last_batch)
+        return self.records.unpack(tf.zeros(self.records.width))._replace(again=plan.is_last_batch)
 
     @contextlib.contextmanager
     def _keeping_changes(self, provisional: Backup, update: Rehearsed) -> Iterator[None]:

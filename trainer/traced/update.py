@@ -116,7 +116,7 @@ class Step(Handle):
     @property
     def takes_effect(self) -> tf.Tensor:
         """Whether the batch closes a step that is good so far."""
-        return (self._plan.closes > 0) & self.losses_are_finite & self.gradients_are_finite & self.has_no_spike
+        return (self._plan.is_last_batch > 0) & self.losses_are_finite & self.gradients_are_finite & self.has_no_spike
 
     @tf.autograph.experimental.do_not_convert  # AutoGraph is for the user's code alone.
     def gradients(self, key: str | None = None) -> list[tf.Tensor]:

@@ -34,7 +34,7 @@ def verify(settings: Settings, make_module: Callable[[], Module]) -> Report:
     if hardware_of(settings).workers > 1:
         raise ValueError("verify makes its runs in one process. Call it without the launcher or TF_CONFIG.")
     callbacks, notes = _copyable_callbacks(settings)
-    with tempfile.TemporaryDirectory() as folder, seeds.left_as_found():
+    with tempfile.TemporaryDirectory() as folder, seeds.preserved():
         trials = Trials(settings.changed(callbacks=callbacks), make_module, folder)
         name = type(trials.new_module()).__name__
         comparisons = _Comparisons(trials)

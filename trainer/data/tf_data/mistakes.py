@@ -98,11 +98,11 @@ def _draws_when_traced(stage: Any) -> str | None:
 def _retraces(function: Any) -> Iterator[tuple[list[Any], bool]]:
     """Retraces under several seeds, yielding the ops and constants, and whether it drew. Op seeds are ignored."""
     for number in range(_RETRACES):
-        with seeds.borrowed(number), seeds.lock:
-            undrawn = seeds.position()
+        with seeds.temporarily_seeded(number), seeds.lock:
+            undrawn = seeds.fingerprint()
             try:
                 graph = data_internals.traced_again(function)
             except Exception:  # What it reads may have changed since the pipeline was made.
                 return
-            drew = seeds.position() != undrawn
+            drew = seeds.fingerprint() != undrawn
         yield sorted((node.op, node.attr["value"].SerializeToString()) for node in stages.nodes(graph)), drew

@@ -16,7 +16,7 @@ from trainer.data.tf_data import stages
 
 @functools.cache
 def check() -> None:
-    with seeds.left_as_found():
+    with seeds.preserved():
         moved = list(_moved())
     if moved:
         raise RuntimeError(

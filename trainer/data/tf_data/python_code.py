@@ -58,9 +58,9 @@ class PythonCode:
             if keys and is_parallel and not (trials_left or draws):
                 return self._call(function, *arguments)
             with self._own_rngs(keys):
-                undrawn = seeds.position() if trials_left else None
+                undrawn = seeds.fingerprint() if trials_left else None
                 result = self._call(function, *arguments)
-                if trials_left and seeds.position() != undrawn:
+                if trials_left and seeds.fingerprint() != undrawn:
                     draws, self._rng.patience = True, _TIMEOUT_WITH_DRAWS
                     self.draws_concurrently |= is_parallel and not keys
                 trials_left = max(trials_left - 1, 0)
@@ -121,7 +121,7 @@ class PythonCode:
             if self._has_seeded_calls:
                 stack.enter_context(self._one_at_a_time)
             if keys and self._has_generator:  # Restore the RNGs afterwards, for the generator's own draws.
-                stack.enter_context(seeds.borrowed(*keys))
+                stack.enter_context(seeds.temporarily_seeded(*keys))
             elif keys:
                 seeds.reseed(*keys)
             yield
@@ -139,7 +139,7 @@ class PythonCode:
 
 
 def _checksum(function: Callable, arguments: tuple[Any, ...]) -> int:
-    with seeds.borrowed(0):
+    with seeds.temporarily_seeded(0):
         return checksum(function(*copy.deepcopy(arguments)))
 
 

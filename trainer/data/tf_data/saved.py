@@ -119,7 +119,7 @@ class SavedPipeline(Pipeline):
         if self.survey.has_finite_mix and mixes.has_ended_source(iterator):
             return False
         shuffles = sum(stages.is_a(stage, "Shuffle") for stage in self.copy.uncopied_shuffles)
-        return data_internals.is_whole(iterator, shuffles)
+        return data_internals.is_restorable(iterator, shuffles)
 
     def set_state(self, place: Place, state: Any) -> Place | None:
         self._drop_iterator(wait=True)

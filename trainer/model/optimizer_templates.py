@@ -1,4 +1,4 @@
-"""Reads and clones the user's optimizer. That is only a template, or "pattern": the clone is what trains."""
+"""Reads and clones the user's optimizer. That is only a template: the clone is what trains."""
 
 import math
 from typing import Any
@@ -51,18 +51,18 @@ def instance(given: Any) -> keras.Optimizer:
     return made
 
 
-def without_scaling(pattern: keras.Optimizer) -> tuple[keras.Optimizer, tuple[float, float] | None]:
+def without_scaling(template: keras.Optimizer) -> tuple[keras.Optimizer, tuple[float, float] | None]:
     """The optimizer itself, and the loss scaling it asks for: the initial scale, and the steps between doublings."""
-    if isinstance(pattern, _Scaled):
-        return pattern.inner_optimizer, (pattern.initial_scale, pattern.dynamic_growth_steps)
-    if pattern.loss_scale_factor:
-        return pattern, (pattern.loss_scale_factor, math.inf)
-    return pattern, None
+    if isinstance(template, _Scaled):
+        return template.inner_optimizer, (template.initial_scale, template.dynamic_growth_steps)
+    if template.loss_scale_factor:
+        return template, (template.loss_scale_factor, math.inf)
+    return template, None
 
 
-def own_schedule(pattern: keras.Optimizer) -> Any:
+def own_schedule(template: keras.Optimizer) -> Any:
     """The optimizer's learning rate, in a form that `schedule=` takes."""
-    rate = optimizer_internals.own_rate(pattern)
+    rate = optimizer_internals.own_rate(template)
     if isinstance(rate, keras.Variable):
         return as_decimal(rate.numpy())
     if isinstance(rate, keras.optimizers.schedules.LearningRateSchedule):
@@ -70,27 +70,27 @@ def own_schedule(pattern: keras.Optimizer) -> Any:
     return lambda step: rate()
 
 
-def clone(pattern: keras.Optimizer) -> keras.Optimizer:
+def clone(template: keras.Optimizer) -> keras.Optimizer:
     """A copy with a settable rate: an optimizer is tied to its strategy, and a schedule makes its rate read-only."""
-    if steps := pattern.gradient_accumulation_steps:
+    if steps := template.gradient_accumulation_steps:
         raise ValueError(
             f"Replace the optimizer's gradient_accumulation_steps with Trainer(accumulate={steps}), which weighs "
             "batches by their size and keeps an epoch's last ones."
         )
-    given: type = type(pattern)
+    given: type = type(template)
     kind = optimizer_internals.local_class(given)
     try:
-        copy = kind.from_config({**optimizer_internals.config_without_rate(pattern), "learning_rate": 0.0})
+        copy = kind.from_config({**optimizer_internals.config_without_rate(template), "learning_rate": 0.0})
         if not isinstance(copy, kind):
             raise TypeError("from_config() must return an instance of its `cls`")
     except (TypeError, ValueError) as error:
         raise TypeError(
-            f"{type(pattern).__name__} cannot be made again from its get_config(), so it cannot be copied to the "
+            f"{type(template).__name__} cannot be made again from its get_config(), so it cannot be copied to the "
             f"devices. Have get_config() return what its constructor takes, learning_rate included. ({error})"
         ) from error
-    for name, value in vars(pattern).items():  # Attributes that a subclass left out of its config.
+    for name, value in vars(template).items():  # Attributes that a subclass left out of its config.
         if isinstance(value, bool | int | float | str) and not name.startswith("_") and name != "built":
             setattr(copy, name, value)
     copy.loss_scale_factor = None
-    optimizer_internals.copy_decay_exclusions(pattern, copy)
+    optimizer_internals.copy_decay_exclusions(template, copy)
     return copy
