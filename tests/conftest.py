@@ -18,7 +18,7 @@ signal.signal(signal.SIGHUP, signal.SIG_DFL)
 def pytest_collection_finish():
     """Tracing makes many objects, and each full garbage collection would walk all of TensorFlow's modules again."""
     gc.freeze()
-    gc.set_threshold(200_000)
+    gc.set_threshold(20_000)
 
 
 @pytest.fixture(autouse=True)

@@ -163,5 +163,5 @@ if __name__ == "__main__":
     import tensorflow  # noqa: F401
 
     gc.freeze()
-    gc.set_threshold(200_000)  # As in conftest.py.
+    gc.set_threshold(20_000)  # As in conftest.py.
     _run(_serve())
