@@ -64,11 +64,12 @@ def test_the_next_run_sets_curves_tables_and_models_aside(saved):
     assert [len(curves(folder)["loss"]) for folder in ("run/earlier-1/train", "run/train")] == [3, 1]
 
 
-def test_a_run_killed_before_its_first_checkpoint_starts_again_with_no_warning():
+def test_a_run_killed_before_its_first_checkpoint_starts_again_with_no_warning(capsys):
     options = {"max_steps": 3, "log_every": 1, "seed": None}
     kill = Lambda(on_epoch_end=lambda run: run.step == 2 and shutil.copytree("run", "killed"))
     fit(unbroken := Net(), run_dir="run", callbacks=[CSVLog(), kill], **options)
-    fit(again := Net(), run_dir="killed", callbacks=[CSVLog()], **options)
+    fit(again := Net(), run_dir="killed", callbacks=[CSVLog()], progress=True, **options)
+    assert "before its first checkpoint" in capsys.readouterr().out
     np.testing.assert_array_equal(weights(again), weights(unbroken))
     assert curves("killed/train")["loss"] == curves("run/train")["loss"]
     assert not os.path.exists("killed/earlier-1")

@@ -99,10 +99,13 @@ class RunDirectory:
     def __exit__(self, *_: object) -> None:
         self._lock.close()
 
-    def begin(self, seed: int, resumed: bool, saves: bool) -> None:
-        """Makes the run's first writes, setting aside an earlier run's outputs. Call it after all checks pass."""
+    def begin(self, seed: int, resumed: bool, saves: bool) -> bool:
+        """Makes the run's first writes, setting aside an earlier run's outputs. Call it after all checks pass.
+
+        Returns whether the run starts again because it ended before its first checkpoint.
+        """
         if not self._is_chief:
-            return
+            return False
         self.check_still_ours()
         outputs, marker = self._outputs, os.path.join(self.path, _UNSAVED)
         killed_early = files.exists(marker)
@@ -125,6 +128,7 @@ class RunDirectory:
                 f"{self._given_path} holds the curves or files of a run with no checkpoints, so this run starts anew. "
                 f"They are now in {aside}."
             )
+        return starts_again and not resumed
 
     def path_of(self, name: str) -> str:
         """Where `write` has put a file, or else the plain path."""

@@ -57,7 +57,7 @@ def fit(settings: Settings, module: Module, hardware: Hardware, path: str, is_tr
         stack.enter_context(reporter.closing())
         checkpoints = None if settings.checkpoint_every is None else store
         if team.is_chief and not parts.progress.is_done:
-            startup.open_directory(parts, checkpoints)
+            startup.open_directory(parts, checkpoints, reporter)
             startup.open_logs(parts, reporter)
         with signals:
             _train(parts, checkpoints, reporter, signals)

@@ -57,8 +57,9 @@ def _tell_of_changes(parts: Parts, changes: str) -> None:
         warn(f"This run differs from the one that it resumes at step {parts.run.step}: {changes}.")
 
 
-def open_directory(parts: Parts, store: Checkpoints | None) -> None:
-    parts.directory.begin(parts.setup.seed, parts.resumes, saves=store is not None)
+def open_directory(parts: Parts, store: Checkpoints | None, reporter: Reporter) -> None:
+    if parts.directory.begin(parts.setup.seed, parts.resumes, saves=store is not None):
+        reporter.console.say("The run ended before its first checkpoint, so it starts again. See checkpoint_every.")
     parts.directory.write_settings(parts.run.settings)
     if store is not None:
         _check_room(parts, store.room())
