@@ -176,3 +176,19 @@ def test_a_loader_with_a_state_goes_on_from_the_same_example_with_another_batch_
 def test_the_first_validation_after_a_resume_has_all_its_rows(opened):
     stream = resumed(opened, lambda: Loader, 8, split="val", batch_size=None)
     assert set(examples_of(read(stream, 4))[:8]) == {*range(7), "end"}
+
+
+def test_opening_a_finished_run_does_not_replay_its_last_epoch():
+    given = []
+
+    class Counted:
+        def __iter__(self):
+            for index in range(40):
+                given.append(index)
+                yield np.float32([index])
+
+    fit(Ids(Counted()), run_dir="run")
+    given.clear()
+    with pytest.warns(TrainerWarning, match="already finished"):
+        fit(Ids(Counted()), run_dir="run")
+    assert 39 not in given

@@ -82,8 +82,12 @@ def _open_data(setup: Setup, origin: Origin) -> tuple[Stream, dict[str, Stream]]
     shows_bar = setup.settings.progress and setup.built.hardware.team.is_chief
     for split in validation.keys() & saved.validation_data.keys():
         validation[split].set_state(saved.validation_data[split], shows_bar)
+    place, loop = saved.training_data, saved.loop
+    is_over = loop.stopped or length_of_run(setup.settings, training).reached(loop.step, loop.epoch)
+    if is_over and not place.get("position"):  # Checking the last batch could replay its whole epoch, for no step.
+        place = {key: value for key, value in place.items() if key != "last"}
     try:
-        training.set_state(saved.training_data, shows_bar, strict=origin.is_branch)
+        training.set_state(place, shows_bar, strict=origin.is_branch)
     except OtherData:  # Some data turns out to differ from the parent's only when it is read.
         training.close()
         training = setup.stream("train", training=True, limit=limit)
