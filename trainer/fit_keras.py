@@ -4,6 +4,7 @@ import contextlib
 import os
 import shutil
 import tempfile
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -24,10 +25,12 @@ from trainer.from_keras.compiled_model import check_compiled, overrides
 from trainer.history import History
 from trainer.keras_callbacks.adapter import KerasCallbacks
 from trainer.keras_callbacks.stock import resets_metrics
+from trainer.messages import warn
 from trainer.module import KerasModule
 from trainer.trainer import Trainer
 
 _NEED_A_DIRECTORY = ("checkpoint_every", "log_every", "max_time", "start_from")
+_paused_in: weakref.WeakKeyDictionary[keras.Model, str] = weakref.WeakKeyDictionary()
 
 
 class KerasHistory(keras.callbacks.History):
@@ -117,6 +120,8 @@ def fit_keras(
     has_own_callbacks = any(isinstance(callback, Callback) for callback in given)
     with _directory(options, initial_epoch, has_own_callbacks) as where:
         trainer = Trainer(**settings | options | where)
+        if options.get("run_dir") is not None and trainer.start_from is None:
+            _warn_of_a_paused_stage(model, str(trainer.run_dir))
         if trainer.start_from is None:  # In a branch, the callbacks must see the parent's weights first.
             shows_true_rate = trainer.schedule is None and "optimizer" not in options
             of_keras.begin_before_tracing(model, begins_epoch=shows_true_rate, seed=trainer.seed)
@@ -130,9 +135,20 @@ def fit_keras(
             allows_nan=True,
         )
         of_run = trainer.fit(module)
+    _paused_in.pop(model, None)
+    if of_keras.was_paused and options.get("run_dir") is not None:
+        _paused_in[model] = str(trainer.run_dir)
     model.history = of_keras.history
     model.history.of_run = of_run
     return model.history
+
+
+def _warn_of_a_paused_stage(model: keras.Model, run_dir: str) -> None:
+    if (paused := _paused_in.get(model, run_dir)) != run_dir:
+        warn(
+            f"max_time paused the run in {paused}, so this stage starts from unfinished weights, and a rerun will not "
+            f"redo it. Once that run has finished, delete {run_dir} and run the script again."
+        )
 
 
 def _has_own_evaluate(model: keras.Model) -> bool:

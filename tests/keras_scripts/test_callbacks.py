@@ -66,6 +66,12 @@ def test_a_finished_stage_leaves_the_next_stages_rows_in_their_file():
     assert [line[0] for line in Path("log.csv").read_text().split()[1:]] == list("0123")
 
 
+def test_a_stage_after_a_paused_one_is_warned_of():
+    our_fit(model := regressor(), X, Y, epochs=3, max_time="0.000001 s", run_dir="run")
+    with pytest.warns(UserWarning, match="max_time paused the run in run, .* delete run.from-epoch-3"):
+        our_fit(model, X, Y, initial_epoch=3, epochs=4, run_dir="run")
+
+
 def test_our_monitors_wait_for_the_first_validation():
     history = our_fit(regressor(sgd(0.0)), **DATA, epochs=9, validation_freq=2, callbacks=[EarlyStopping(patience=1)])
     assert history.epoch == [0, 1, 2, 3]

@@ -56,6 +56,7 @@ class KerasCallbacks(LoopCallback):
         self._own_evaluate, self.every = own_evaluate, _NEVER
         self._wrappers: list[stock.Wrapper] = []
         self._begun_epoch: early.BegunEpoch | None = None
+        self.was_paused = False
 
     def begin_before_tracing(self, model: keras.Model, begins_epoch: bool, seed: int | None) -> None:
         """Calls `on_train_begin`, and with `begins_epoch` begins the first epoch and batch, as `fit` would."""
@@ -210,6 +211,7 @@ class KerasCallbacks(LoopCallback):
             self._end_epoch(run, self._training_logs(run))
 
     def on_end(self, run: Run) -> None:
+        self.was_paused = not (run.stopped or self._learner.length.reached(run.step, run.epoch))
         self.on_epoch_end(run)
         self._view.show_last_metrics()
         self._group.call(run, "on_train_end", self._last_logs)
