@@ -176,6 +176,22 @@ def test_flags_make_the_parts(asked):
     assert (type(stopping), stopping.patience, note.folder) == (callbacks.EarlyStopping, 5, Path("notes"))
 
 
+def test_a_flag_reaches_the_last_of_a_configs_callbacks_that_takes_it(asked, run):
+    Path("c.yaml").write_text("callbacks: [ReduceOnPlateau, EarlyStopping, CSVLog]")
+    plateau, stopping, log, _ = asked("@:Target --config c.yaml --callbacks.patience 17 --callbacks.path a")[
+        0
+    ].callbacks
+    assert (plateau.patience, stopping.patience, log.path) == (callbacks.ReduceOnPlateau().patience, 17, "a")
+    assert "BestModel" in run("fit @:Target --config c.yaml --callbacks+=BestModel --callbacks.patience 17", code=2)
+
+
+def test_a_rate_that_the_configs_schedule_overrules_is_warned_of(asked):
+    Path("c.yaml").write_text("schedule: 0.25")
+    with pytest.warns(TrainerWarning, match="has no effect"):
+        asked("@:Target --config c.yaml --optimizer.learning_rate 0.01")
+    asked("@:Target --config c.yaml --optimizer.learning_rate 0.01 --schedule null")
+
+
 def test_an_optimizer_that_is_left_out_stays_the_default(asked):
     assert asked("@:Target")[0].optimizer is Trainer().optimizer
     assert asked("@:Target --optimizer.beta_1 0.5")[0].optimizer.beta_1 == 0.5

@@ -46,11 +46,15 @@ def make(part: str, value: Any, flags: Flags, users_names: dict[str, Any]) -> tu
     """Builds a part from a config's value and the flags. Returns it, and a config value that reproduces it.
 
     `--part X` replaces it, `--part+ X` adds to its list, and `--part.name X` sets an argument of its last class.
+    In a config's list, that is the last class that takes the argument.
     """
-    tree = _read(part, value)
+    tree = configured = _read(part, value)
     for flag, text in flags:
         path = flag.split(".")[1:]
-        if path:
+        members = tree if path and tree is configured and isinstance(tree, list) else []
+        if owner := next((each for each in reversed(members) if _takes(part, each, path[0], users_names)), None):
+            _with_flag(owner, part, path, text)
+        elif path:
             tree = _Named("Adam") if tree is None and part == "optimizer" else tree
             tree = _with_flag(tree, part, path, text)
         else:
@@ -111,6 +115,13 @@ def _with_flag(tree: Any, part: str, path: list[str], text: str) -> Any:
     else:
         raise ValueError(f"{path[-1]!r} is an argument of a class. Name that class first, in --{part}.")
     return tree
+
+
+def _takes(part: str, leaf: Any, name: str, users_names: dict[str, Any]) -> bool:
+    if not isinstance(leaf, _Named) or not callable(found := find(part, leaf.name, users_names)):
+        return False
+    parameters = inspect.signature(found).parameters.values()
+    return any(each.name == name.removesuffix("+") or each.kind is each.VAR_KEYWORD for each in parameters)
 
 
 def _made(part: str, leaf: Any, users_names: dict[str, Any]) -> tuple[Any, Any]:

@@ -13,6 +13,7 @@ from trainer import migration_hints
 from trainer.checkpoints import directory
 from trainer.cli import configs, parts, sources
 from trainer.cli.calls import Call, Flags, Parser
+from trainer.messages import warn
 from trainer.module import Module
 from trainer.settings import Settings
 from trainer.trainer import Trainer
@@ -106,6 +107,8 @@ class Request:
                 made[name] = written[name] = value
             else:
                 written[name] = _FIELDS[name].default
+        if self.has("optimizer.learning_rate") and made.get("schedule") is not None:
+            warn("--optimizer.learning_rate has no effect, as the schedule sets the rate. Change --schedule instead.")
         given = {name: value for name, value in made.items() if value is not None or name not in parts.MEANINGS}
         return Trainer(**given), written
 
