@@ -23,9 +23,7 @@ def fill(dataset: tf.data.Dataset) -> None:
                 fill(inner)
             with _locked(path):
                 if not _is_filled(path):  # Another process may have done it meanwhile.
-                    title = f"Filling the cache {path}"
-                    for _ in tqdm(iterators.one_pass(stage), title, delay=2, leave=False, disable=None):
-                        pass
+                    _read_all(stage, f"Filling the cache {path}")
 
 
 def fill_split_caches(dataset: tf.data.Dataset) -> None:
@@ -33,7 +31,13 @@ def fill_split_caches(dataset: tf.data.Dataset) -> None:
     cuts = [stage for stage in stages.walk(dataset) if stages.is_a(stage, "Take", "Skip")]
     for stage in {stage for cut in cuts for stage in stages.walk(cut) if stages.cache_file(stage) == ""}:
         if stages.changing_shuffles(*stages.inputs(stage)) and not stages.is_endless(stage):
-            stage.reduce(0, tf.autograph.experimental.do_not_convert(lambda count, _: count + 1))
+            ticks = stage.map(tf.autograph.experimental.do_not_convert(lambda *_: 0)).batch(64)
+            _read_all(ticks, "Filling a cache to fix its split. To try a few batches, put take() before cache()")
+
+
+def _read_all(dataset: tf.data.Dataset, title: str) -> None:
+    for _ in tqdm(iterators.one_pass(dataset), title, delay=2, leave=False, disable=None):
+        pass
 
 
 def _is_filled(path: str) -> bool:
