@@ -221,6 +221,7 @@ class Setup(contextlib.ExitStack):
     def _open(self, data: Any, name: str, **options: Any) -> Stream:
         if self.needs_order and not options.get("training"):
             tf_data.warn_of_shuffled_inputs(data)
+            options["keep_order"] = True
         stream = open_stream(
             data,
             name,

@@ -203,6 +203,38 @@ def test_a_split_of_one_shuffle_stays_the_users(opened, frozen):
     assert ["seed=" in caveat for caveat in train.caveats()] == [True] * (frozen != "a cache")
 
 
+def test_a_split_by_a_cached_draw_has_each_example_once(opened):
+    rows = unseeded(lambda: ids(60).map(lambda x: (x, tf.random.uniform([]) < 0.5)).cache())
+
+    def part(side):
+        chosen = rows.filter(lambda x, drawn: drawn == side)
+        return chosen.map(lambda x, drawn: x).batch(60)
+
+    train, val = opened(lambda: part(True)), opened(lambda: part(False), "val")
+    assert sorted(values(read(train, 1) + read(val, 1))) == list(range(60))
+    assert not opened(lambda: ids().map(uniform).cache().filter(lambda _: True).batch(2)).caveats()
+
+
+def test_a_split_by_enumerate_and_filter_of_a_changing_shuffle_is_warned_of(opened):
+    def held_out(rows):
+        return rows.enumerate().filter(lambda index, x: index % 4 == 0).batch(2)
+
+    opened(lambda: held_out(ids().shuffle(6, reshuffle_each_iteration=False)), "val")
+    with pytest.warns(UserWarning, match="leaks"):
+        opened(lambda: held_out(ids().shuffle(6)), "val")
+
+
+def test_predictions_line_up_with_the_users_own_pass_over_a_one_time_shuffle():
+    class Copies(Ids):
+        def build(self):
+            return keras.Sequential([keras.Input((1,)), keras.layers.Dense(1, kernel_initializer="ones")])
+
+    rows = tf.data.Dataset.from_tensor_slices(np.arange(20, dtype="float32")[:, None])
+    (runner := trainer()).fit(module := Copies(np.zeros((1, 1))))
+    for dataset in unseeded(lambda: [rows.shuffle(20).cache().batch(8), rows.shuffle(20, None, False).batch(8)]):
+        np.testing.assert_array_equal(runner.predict(module, dataset), np.concatenate(list(dataset)))
+
+
 def test_workers_shard_one_order_of_an_unseeded_shuffle(opened):
     shards = [opened(lambda i=i: unseeded(lambda: ids(20).shuffle(20)).shard(2, i).batch(10), seed=i) for i in (0, 1)]
     assert sorted(values(read(shards[0], 1) + read(shards[1], 1))) == list(range(20))

@@ -29,6 +29,7 @@ class _Request:
     seed: int
     training: bool
     shuffles_batches: bool
+    keep_order: bool
     rules: Rules
     reopen: Callable[[], Any] | None
     default_batch_size: int = 32
@@ -66,7 +67,7 @@ def open_stream(
 ) -> Stream:
     """`name` is what messages call the data, such as "data('train')".
 
-    `keep_order` overrules `shuffle`, for a model that carries state from batch to batch.
+    `keep_order` overrules `shuffle`, for predictions, or a model that carries state from batch to batch.
     With a `limit`, every pass is the same first `limit` batches, unshuffled, even in training.
     float64 becomes floatx, unless `float64` is set.
     `reopen` makes the data again, for the next pass over an iterator. It may leave the global RNGs seeded.
@@ -75,7 +76,7 @@ def open_stream(
     """
     rules = Rules(allow_nan, float64)
     varies = training and limit is None
-    request = _Request(name, batch_size, seed, varies, varies and shuffle and not keep_order, rules, reopen)
+    request = _Request(name, batch_size, seed, varies, varies and shuffle and not keep_order, keep_order, rules, reopen)
 
     def open_(data: Any, request: _Request, reading: Reading) -> Any:
         source, source_limit, columns = _batched(data, request), limit, []
@@ -122,7 +123,7 @@ def _batched(data: Any, request: _Request) -> Source | None:
     """The source for data that is read batch by batch, or None for indexable examples."""
     name, seed, training, rules = request.name, request.seed, request.training, request.rules
     if isinstance(data, tf.data.Dataset):
-        return tf_data.open_pipeline(data, name, seed, training, rules.float64)
+        return tf_data.open_pipeline(data, name, seed, training, rules.float64, request.keep_order)
     if isinstance(data, keras.utils.PyDataset):
         return PySource(data, name, seed, training, rules, request.shuffles_batches)
     if isinstance(data, tf.distribute.DistributedDataset):

@@ -16,7 +16,9 @@ from trainer.data.tf_data.stages import Survey
 __all__ = ["advice", "open_pipeline", "warn_of_shuffled_inputs"]
 
 
-def open_pipeline(dataset: tf.data.Dataset, name: str, seed: int, training: bool, float64: bool) -> Source:
+def open_pipeline(
+    dataset: tf.data.Dataset, name: str, seed: int, training: bool, float64: bool, keep_order: bool = False
+) -> Source:
     probe.check()
     mistakes.check_batches(dataset, name)
     survey = Survey(dataset)
@@ -26,4 +28,7 @@ def open_pipeline(dataset: tf.data.Dataset, name: str, seed: int, training: bool
             "Read files with tf.data's own ops, or return arrays or a keras.utils.PyDataset."
         )
     mistakes.check_randomness(dataset, name, training)
-    return (SavedPipeline if training else Pipeline)(survey, name, seed, training, float64)
+    source = (SavedPipeline if training else Pipeline)(survey, name, seed, training, float64)
+    if keep_order and not training:
+        source.change(keeps_order=True)
+    return source

@@ -30,10 +30,11 @@ def check_batches(dataset: tf.data.Dataset, name: str) -> None:
 def check_randomness(dataset: tf.data.Dataset, name: str, training: bool) -> None:
     """Warns of randomness that does not do what it seems to."""
     for stage in dict.fromkeys(stages.walk(dataset)):
-        if stages.is_a(stage, "Skip") and not stages.is_endless(stage) and stages.changing_shuffles(stage):
+        skips = stages.is_a(stage, "Skip") or (not training and _filters_by_position(stage))
+        if skips and not stages.is_endless(stage) and stages.changing_shuffles(stage):
             warn(
-                f"{name} skips part of a dataset that is shuffled anew on each pass, so a split by take and skip "
-                "leaks: each part gets the other's examples. Split before shuffling, or give the shuffle "
+                f"{name} skips part of a dataset that is shuffled anew on each pass, so a split by filter or by take "
+                "and skip leaks: each part gets the other's examples. Split before shuffling, or give the shuffle "
                 "reshuffle_each_iteration=False. list_files shuffles unless it is given shuffle=False."
             )
         if stages.is_a(stage, "Zip") and _zips_one_shuffle(stage):
@@ -69,6 +70,12 @@ def advice(stream: Stream, name: str) -> list[str]:
     if stream.batch_size is None:
         return [f"{name} gives the shapes {shapes}. If those are single examples, add .batch(n) to it."]
     return []
+
+
+def _filters_by_position(stage: Any) -> bool:
+    """Whether it is a `filter` right after `enumerate`, which zips an endless range with the data."""
+    source = stages.inputs(stage)[0] if stages.is_a(stage, "Filter") else None
+    return stages.is_a(source, "Zip") and stages.is_endless(stages.inputs(source)[0])
 
 
 def _zips_one_shuffle(stage: Any) -> bool:

@@ -30,6 +30,8 @@ class Changes:
     offsets: dict[Any, int] = attrs.Factory(dict)
     """For a pass that starts midway: how many elements a `repeat`, and each later stage, has already yielded."""
     copies_nothing: bool = False
+    keeps_order: bool = False
+    """Whether the rows must line up with the user's own pass over the dataset, as predictions must."""
 
 
 class Plan:
@@ -41,7 +43,7 @@ class Plan:
         size = stages.batch_size(dataset)
         batches = stages.last_batches(dataset) if changes.batch_size else []
         self.resized = [stage for stage in batches if stages.setting(stage, "batch_size") == size]
-        self._frozen = self._frozen_splits()
+        self._frozen = self._frozen_stages(dataset)
         self._is_copied: dict[Any, bool] = {}
 
     def copies(self, stage: Any) -> bool:
@@ -113,10 +115,19 @@ class Plan:
             return False
         return any(self._has_new_order(stage) or stages.draws(stage) or self.reorders(stage) for stage in before)
 
-    def _frozen_splits(self) -> set[Any]:
-        """One-time shuffles that feed a split. Their order must not change, as the user may read the other part."""
+    def _frozen_stages(self, dataset: Any) -> set[Any]:
+        """One-time shuffles and draws that feed a split or predictions. The user may read the rest, or the labels."""
+        whole = [dataset] if self.changes.keeps_order else []
         cuts = [stage for stage in self.uses if stages.is_a(stage, "Take", "Skip", "Shard", "Filter")]
-        below = {stage for cut in cuts for stage in stages.walk(cut)}
+        below = {stage for cut in cuts + whole for stage in stages.walk(cut)}
         cached = {each for stage in below if stages.is_a(stage, "Cache") for each in stages.walk(stage)}
         shuffles = (stage for stage in below if stages.is_a(stage, "Shuffle"))
-        return {stage for stage in shuffles if stage in cached or not stages.reshuffles(stage)}
+        frozen = {stage for stage in shuffles if stage in cached or not stages.reshuffles(stage)}
+        filtered = {stage for cut in cuts if stages.is_a(cut, "Filter") for stage in stages.walk(cut)}
+        return frozen | {stage for stage in cached if whole or (stage in filtered and _adds_a_draw(stage))}
+
+
+def _adds_a_draw(stage: Any) -> bool:
+    """Whether it draws and adds a part to each element, as when tagging for a split. Augmentation adds none."""
+    counts = [len(tf.nest.flatten(each.element_spec)) for each in (stage, *stages.inputs(stage))]
+    return stages.draws(stage) and counts[0] > sum(counts[1:])
