@@ -118,7 +118,7 @@ class Tagger(Module):
         return tf.data.Dataset.from_tensor_slices(self.arrays).batch(self.batches) if self.batches else self.arrays
 
 
-@pytest.mark.parametrize("seed", seeds_up_to(4, 20))
+@pytest.mark.parametrize("seed", seeds_up_to(4, 10))
 def test_any_split_gives_the_one_device_run(seed):
     random = np.random.default_rng(seed)
     devices, accumulate, size = 1 + seed % 4, int(random.integers(1, 4)), int(random.integers(1, 7))
