@@ -22,6 +22,7 @@ _NO_STATE = (*_PLAIN, type, types.ModuleType, types.FunctionType, types.MethodTy
 _KNOWN_HOLDERS = (keras.Metric, keras.random.SeedGenerator, tf.Module, tf.random.Generator)
 _DATA_LIBRARIES = ("builtins", "numpy", "pandas", "scipy", "sklearn", "logging", "trainer", "keras", "tensorflow")
 _LONG, _SAMPLE = 1000, 16
+_MOST_GROUPS = 100  # More containers than this in one are taken for data.
 
 
 def attributes(value: Any) -> dict[str, Any]:
@@ -37,16 +38,18 @@ def attributes(value: Any) -> dict[str, Any]:
 
 
 def members(module: Any, kind: Any) -> dict[str, Any]:
-    """The attributes of one kind, and those in attributes that are lists, tuples or dicts, as "name/key"."""
-    found = {}
-    for name, value in attributes(module).items():
+    """The attributes of one kind, and those nested in lists, tuples or dicts, as "name/key"."""
+
+    def under(path: str, value: Any, depth: int = 3) -> Iterator[tuple[str, Any]]:
         if isinstance(value, kind):
-            found[name] = value
-        elif isinstance(value, dict) and _may_hold_state(value.values()):
-            found |= {f"{name}/{key}": member for key, member in value.items() if isinstance(member, kind)}
-        elif isinstance(value, list | tuple) and _may_hold_state(value):
-            found |= {f"{name}/{index}": member for index, member in enumerate(value) if isinstance(member, kind)}
-    return found
+            yield path, value
+        elif depth and isinstance(value, dict) and _may_hold_state(value.values()):
+            for key, member in value.items():
+                yield from under(f"{path}/{key}", member, depth - 1 if len(value) <= _MOST_GROUPS else 0)
+        elif depth and isinstance(value, list | tuple) and _may_hold_state(value):
+            yield from under(path, dict(enumerate(value)), depth)
+
+    return dict(pair for name, value in attributes(module).items() for pair in under(name, value))
 
 
 def metrics_of_layers(layers: Iterable[keras.Layer], known: Iterable[keras.Metric]) -> dict[str, keras.Metric]:
