@@ -7,7 +7,7 @@ import tensorflow as tf
 from helpers import Mean, Net, fit, regression, sgd
 from keras import layers, ops
 
-from trainer import Module, TrainerWarning
+from trainer import Module, TrainerWarning, Weighted
 
 EAGER = {"compile": "eager"}
 
@@ -170,3 +170,33 @@ def test_two_trials_that_share_a_model_are_told_and_going_on_with_one_is_not():
     shared.save("trained.keras")
     shared = keras.saving.load_model("trained.keras")
     fit(Trial(), **EAGER)
+
+
+class Tokens(Mean):
+    """Gives `score` the tokens, and outputs of 0 with a Keras mask or without."""
+
+    def __init__(self, score, width=3, mask_zero=True):
+        super().__init__(np.array([[1, 0], [2, 1], [1, 0], [2, 0]]))
+        self.score, self.width, self.mask_zero = score, width, mask_zero
+
+    def build(self):
+        return keras.Sequential([layers.Embedding(3, self.width, "zeros", mask_zero=self.mask_zero)])
+
+    def loss(self, batch, training):
+        return self.score(batch, self.model(batch))
+
+
+@pytest.mark.parametrize(
+    ("pool", "width"), [(lambda outputs: outputs[:, 0], 2), (layers.GlobalAveragePooling1D(), 3)], ids=["first", "mean"]
+)
+def test_a_loss_that_pools_a_masked_output_needs_no_weights(pool, width):
+    module = Tokens(lambda tokens, outputs: (pool(outputs) - 3) ** 2, width)
+    assert fit(module, compile="graph").history["loss"] == [9]
+
+
+def test_a_loss_object_whose_ignored_labels_count_as_zeros_is_told():
+    loss = keras.losses.SparseCategoricalCrossentropy(from_logits=True, ignore_class=0, reduction="none")
+    with pytest.raises(TrainerWarning, match="ignore_class, and those zeros count"):
+        fit(Tokens(loss, mask_zero=False))
+    module = Tokens(lambda tokens, outputs: Weighted(loss(tokens, outputs), tokens != 0), mask_zero=False)
+    assert fit(module, **EAGER).history["loss"] == pytest.approx([np.log(3)])

@@ -16,6 +16,7 @@ from trainer.weighted import Weighted, terms_of
 _ELEMENTWISE = {"AddV2", "Equal", "Mul", "NotEqual", "RealDiv", "SquaredDifference", "Sub"}
 _PASS_VALUES_ON = {"Cast", "ExpandDims", "Identity", "Reshape", "Squeeze", "StridedSlice", "Transpose"}
 _ADDS = {"Add", "AddV2", "Sub"}
+_POOLS = {"GatherNd", "GatherV2", "Max", "Mean", "StridedSlice", "Sum"}
 _NOISE_LAYERS = (keras.layers.Dropout, keras.layers.GaussianDropout, keras.layers.GaussianNoise)
 
 
@@ -77,8 +78,14 @@ def penalties(trace: Trace, seen: Seen, losses: Sequence[str]) -> Iterator[str]:
 
 def unmasked_padding(trace: Trace, seen: Seen, models: list[Any], losses: Sequence[str]) -> Iterator[str]:
     values = [term.value for name in losses for term in terms_of(trace.result[name])]
-    is_weighted = any(isinstance(value, Weighted) or is_selection(value) for value in values)
-    if not is_weighted and _is_padded(models, seen):
+    if any(isinstance(value, Weighted) or is_selection(value) for value in values):
+        return
+    if any(each.shape == value.shape and id(each) in _sources([value]) for each in seen.zeroed for value in values):
+        yield (
+            "A Keras loss object gives 0 for the labels of its ignore_class, and those zeros count in the mean. Return "
+            "Weighted(losses, labels != ignore_class)."
+        )
+    elif not all(_is_pooled(output, values) for output in _padded_outputs(models, seen)):
         yield (
             "The model's output has steps that a Keras mask hides, but the loss is not Weighted, so padding counts in "
             "its mean or batches are weighed wrongly. Return Weighted(losses, mask)."
@@ -146,15 +153,27 @@ def _sources(values: Iterable[Any]) -> set[int]:
     return {*map(id, tensors), *graphs.ancestors(filter(tf.is_symbolic_tensor, tensors))}
 
 
-def _is_padded(models: list[Any], seen: Seen) -> bool:
-    """Whether a model's output is masked, or has the time axis of a mask that a layer, such as an RNN, dropped."""
+def _padded_outputs(models: list[Any], seen: Seen) -> Iterator[Any]:
+    """The models' outputs that are masked, or have the time axis of a mask that a layer, such as an RNN, dropped."""
     every_output = tf.nest.flatten([output for _, _, output in seen.calls])
     masked = [tensor for tensor in every_output if internals.mask_of(tensor) is not None]
     steps = {tuple(tensor.shape[:2]) for tensor in masked if tensor.shape.rank == 3}
     for output in tf.nest.flatten([output for layer, _, output in seen.calls if layer in models]):
-        if internals.mask_of(output) is not None:
-            return True
-        if isinstance(output, tf.Tensor) and output.shape.rank == 3 and tuple(output.shape[:2]) in steps:
+        has_steps = isinstance(output, tf.Tensor) and output.shape.rank == 3 and tuple(output.shape[:2]) in steps
+        if has_steps or internals.mask_of(output) is not None:
+            yield output
+
+
+def _is_pooled(output: Any, values: list[Any]) -> bool:
+    """Whether the loss drops the output's time axis and keeps its features, as in taking the first token."""
+    if not tf.is_symbolic_tensor(output) or output.shape.rank != 3:
+        return False
+    before, (_, steps, width) = graphs.ancestors([output]), output.shape
+    after = graphs.ancestors(filter(tf.is_symbolic_tensor, values))
+    for op in (tensor.op for key, tensor in after.items() if key not in before):
+        reads_steps = op.type in _POOLS and op.inputs[0].shape[1:] == [steps, width]
+        takes_a_step = op.type == "StridedSlice" and op.get_attr("shrink_axis_mask") == 0b10
+        if reads_steps and (takes_a_step or (steps != width and op.outputs[0].shape[1:] == [width])):
             return True
     return False
 

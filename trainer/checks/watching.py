@@ -37,6 +37,8 @@ class Seen:
     """The results that the code read from metrics."""
     probabilities: list[Any] = attrs.Factory(list)
     """The predictions passed to cross-entropies with from_logits=False."""
+    zeroed: list[Any] = attrs.Factory(list)
+    """The results of Keras loss objects with `ignore_class`. Unlike the loss functions' results, they have no mask."""
     attributes_read: set[str] = attrs.Factory(set)
     attributes_changed: list[str] = attrs.Factory(list)
     """Python attributes of the module and of the user's layers, as "owner.name"."""
@@ -82,9 +84,16 @@ class Watcher:
                 self.seen.added += [(layer, term) for term in tf.nest.flatten(loss)]
             add_loss(layer, loss)
 
+        def on_loss_object(call: Callable, loss: Any, /, *arguments: Any, **options: Any) -> Any:
+            values = call(loss, *arguments, **options)
+            if is_stock(loss) and values.shape.rank and loss.get_config().get("ignore_class") is not None:
+                self.seen.zeroed.append(values)
+            return values
+
         own_layers = set(map(id, self._built.layers))
         yield patching.wrapped(keras.Layer, "__call__", on_call)
         yield patching.wrapped(keras.Layer, "add_loss", on_add_loss)
+        yield patching.wrapped(keras.losses.SparseCategoricalCrossentropy, "__call__", on_loss_object)
         yield internals.probabilities_noted(self.seen.probabilities)
         yield patching.wrapped(keras.Layer, "losses", on_losses)
         yield python_state.reads_noted(self._built.module, self.seen.attributes_read)
