@@ -49,8 +49,9 @@ def test_the_inputs_are_prepared_as_in_loss_unless_that_adds_noise_or_rows(prepa
         (lambda x: x / 4 + tf.random.normal(tf.shape(x)), (X, X)),
         (lambda x: (x + tf.random.uniform(tf.shape(x))) / 4, X),
         (lambda x: tf.concat([x, -x], 0) / 4, (X, X)),
+        (lambda x: tf.where(x > 1, x / 5, x) + tf.random.normal(tf.shape(x)), (X, X)),
     ],
-    ids=["noise", "no targets", "two views"],
+    ids=["noise", "no targets", "two views", "only some values"],
 )
 def test_scaling_that_cannot_be_had_without_the_noise_or_rows_is_refused(prepare, test):
     with pytest.raises(ValueError, match="cannot tell what the model should get"):
@@ -81,8 +82,9 @@ def test_a_split_that_shuffles_is_told():
         ({"x": X, "y": X}, {"x": X}, lambda batch: (batch.pop("y"), batch["x"] / 4)[1]),
         ((X, X, X), (X, X), lambda batch: (batch[2], (batch[0] + batch[1]) / 8)[1]),
         ((X, X), X, lambda batch: (batch[1], batch[0] / 4)[1]),
+        ((X, X), X.repeat(5, 1), lambda batch: batch[0] / 4),
     ],
-    ids=["a dict", "a flat tuple", "by index"],
+    ids=["a dict", "a flat tuple", "by index", "as many columns as rows"],
 )
 def test_inputs_are_prepared_wherever_the_targets_are_missing(train, test, prepare):
     class Shifted(OneWeight):
@@ -98,4 +100,4 @@ def test_inputs_are_prepared_wherever_the_targets_are_missing(train, test, prepa
 
     fit(module := Prepared(train), optimizer=sgd(0.0), compile="eager")
     module.splits["test"] = test
-    np.testing.assert_allclose(trainer().predict(module, "test"), X / 4)
+    np.testing.assert_allclose(trainer().predict(module, "test")[:, :1], X / 4)

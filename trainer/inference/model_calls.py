@@ -58,9 +58,9 @@ def preparation(built: Built, model: keras.Model, batch: Any) -> Preparation | N
     given = list(filter(tf.is_tensor, tf.nest.flatten(batch)))
     sources, size = tf.nest.flatten(batch, expand_composites=True), int(rows(given))
     keys: list[Any] = []
-    pads: list[Pad] = [lambda x, y: x, lambda x, y: (x, y), lambda x, y: (x, y, y)]
+    pads: list[Callable] = [lambda x, y, n=n: (x, *[y] * n) if n else x for n in range(3)]
     if type(batch) is tuple:
-        pads += [lambda x, y: (*x, y), lambda x, y: (*x, y, y)]
+        pads += [lambda x, y, n=n: (*x, *[y] * n) for n in (1, 2)]
     state = [variable for variable in built.variables().values() if not variable.trainable]
     first = None
     for target in (None, given[0], tf.zeros([size], tf.int32)):  # With None, inputs that depend on the targets raise.
@@ -85,7 +85,7 @@ def preparation(built: Built, model: keras.Model, batch: Any) -> Preparation | N
                     pads.append(lambda x, y: dict.fromkeys(keys, y) | x)
                 continue
             found = Preparation(pad if target is None else None, keeps_rows and keeps_state, not keeps_values)
-            if keeps_rows:
+            if keeps_rows and not (tf.is_tensor(batch) and tensors[0].shape == batch.shape[1:]):
                 return found
             first = first or found  # Keep looking: `batch[0]` may have picked a row, not the inputs.
         if first:
@@ -98,13 +98,14 @@ def _without_spread(draw: Callable, *arguments: Any, **options: Any) -> Any:
 
 
 def _begins_with(tensor: tf.Tensor, source: tf.Tensor) -> bool:
-    """Whether `tensor` starts with `source`, up to a cast and a mask. Scaling or shifting would change most values."""
+    """Whether `tensor` starts with `source`, up to a cast and a mask, which fills in tokens or a constant or two."""
     other = np.ravel(source)
     one = np.ravel(tensor)[: other.size]
     if one.size != other.size or object in (one.dtype, other.dtype):
         return np.array_equal(one, other)
     kept = np.isclose(one.astype(float), other.astype(float), rtol=1e-2, atol=1e-6, equal_nan=True)  # For 16 bits.
-    return bool(kept.all() or kept[other != 0].sum() > 0.1 * np.count_nonzero(other))
+    is_filled_in = one.dtype.kind != "f" or np.setdiff1d(one[~kept], other).size <= 2
+    return bool(kept.all() or (is_filled_in and kept[other != 0].sum() > 0.1 * np.count_nonzero(other)))
 
 
 def _before_autocast(model: keras.Model, value: Any) -> Any:
