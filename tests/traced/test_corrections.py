@@ -9,6 +9,20 @@ import tensorflow as tf
 from helpers import Mean, assert_same_run, crash, fit, sgd
 
 from trainer import TrainerWarning
+from trainer.traced import corrections
+
+
+def test_moments_are_replaced_only_where_their_second_derivative_is_wrong():
+    """The variance of (a, b) is (a - b)**2 / 4, so its second derivative by a is 1 / 2."""
+    x = tf.Variable([1.0, 4.0])
+    with tf.GradientTape() as outer:
+        with tf.GradientTape() as inner:
+            _, variance = tf.nn.moments(x, [0])
+        slope = inner.gradient(variance, x)[0]
+    is_wrong = outer.gradient(slope, x).numpy()[0] != pytest.approx(0.5)
+    own = tf.nn.moments
+    with corrections.applied([]):
+        assert (tf.nn.moments is not own) == is_wrong
 
 
 class Drawing(Mean):

@@ -170,5 +170,6 @@ def _differs_in_rows_alone(spec: tf.TypeSpec) -> bool:
 def box(batches: list[list[Any]]) -> list[tf.Tensor]:
     """Wraps each batch in an Optional variant. The raw op is five times as fast as `tf.experimental.Optional`."""
     with tf.device(HOST):
-        parts = [tf.nest.flatten(leaves, expand_composites=True) for leaves in batches]
+        are_dense = all(isinstance(leaf, tf.Tensor) for leaf in batches[0])  # Flattening is slow, and then needless.
+        parts = batches if are_dense else [tf.nest.flatten(leaves, expand_composites=True) for leaves in batches]
         return [tf.raw_ops.Pack(values=[tf.raw_ops.OptionalFromValue(components=each) for each in parts])]

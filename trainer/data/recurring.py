@@ -6,6 +6,7 @@ even after later batches have been counted, so a resumed run makes the same choi
 
 from typing import Any
 
+from trainer.backend.data_internals import shape_of
 from trainer.data.source import START, Batch, Place
 
 _LEAST_TIMES = 16
@@ -23,7 +24,7 @@ class Recurring:
 
     def includes(self, batch: Batch) -> bool:
         """Whether the batch's shapes are frequent enough to compile for. Call it for every batch, in order."""
-        shapes = str([leaf.shape.as_list() for leaf in batch.leaves])
+        shapes = str([list(shape_of(leaf)) for leaf in batch.leaves])
         if batch.place >= self._uncounted:
             self._count(shapes, batch.place)
         return shapes in self._recurs_from and batch.place >= self._recurs_from[shapes]

@@ -28,7 +28,8 @@ def _moments_stop_the_means_gradient() -> bool:
     """True in TensorFlow 2.19 and 2.20, where a gradient penalty through a normalization layer comes out wrong."""
     with tf.init_scope(), tf.Graph().as_default() as graph:
         tf.nn.moments(tf.zeros([2]), [0])
-    return any(op.type == "StopGradient" for op in graph.get_operations())
+    # Later versions stop it too, but subtract a term that makes up for that. Theirs is faster than `_moments`.
+    return {"StopGradient", "SquaredDifference"} <= {op.type for op in graph.get_operations()}
 
 
 def _moments(_: Callable, x: Any, axes: Any, shift: Any = None, keepdims: bool = False, name: Any = None) -> Any:
