@@ -86,14 +86,15 @@ class Watcher:
 
         def on_loss_object(call: Callable, loss: Any, /, *arguments: Any, **options: Any) -> Any:
             values = call(loss, *arguments, **options)
-            if is_stock(loss) and values.shape.rank and loss.get_config().get("ignore_class") is not None:
+            can_ignore = type(loss) is keras.losses.SparseCategoricalCrossentropy
+            if can_ignore and values.shape.rank and loss.get_config().get("ignore_class") is not None:
                 self.seen.zeroed.append(values)
             return values
 
         own_layers = set(map(id, self._built.layers))
         yield patching.wrapped(keras.Layer, "__call__", on_call)
         yield patching.wrapped(keras.Layer, "add_loss", on_add_loss)
-        yield patching.wrapped(keras.losses.SparseCategoricalCrossentropy, "__call__", on_loss_object)
+        yield patching.wrapped(keras.Loss, "__call__", on_loss_object)
         yield internals.probabilities_noted(self.seen.probabilities)
         yield patching.wrapped(keras.Layer, "losses", on_losses)
         yield python_state.reads_noted(self._built.module, self.seen.attributes_read)
