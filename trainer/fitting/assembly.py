@@ -9,6 +9,7 @@ from trainer.checkpoints.directory import RunDirectory
 from trainer.checks import inputs
 from trainer.checks.unmoved import UnmovedWeights
 from trainer.data import OtherData, Stream
+from trainer.fitting import callback_states
 from trainer.fitting.callback_states import CallbackStates
 from trainer.fitting.feed import Feed
 from trainer.fitting.learner import Learner, length_of_run, make_learner
@@ -132,7 +133,8 @@ def _resume(parts: Parts, saved: format.Saved) -> None:
     if parts.resumes:
         parts.callback_states.set_state(saved.callbacks, saved.absent_callbacks)
     else:  # A branch's callbacks start afresh: their best scores refer to the parent's checkpoints.
-        progress.loop_callback.check_parent(saved.callbacks.get(f"{type(progress.loop_callback).__name__}-0"))
+        (key,) = callback_states.keys([progress.loop_callback])
+        progress.loop_callback.check_parent(saved.callbacks.get(key))
     parts.stopwatch.earlier = run.history.timing = saved.timing
     if run.already_finished:
         parts.final = saved.final

@@ -109,7 +109,7 @@ class KerasCallbacks(LoopCallback):
         if not model.compiled:
             stock.choose_modes(self.callbacks, self._built.metrics)
         self._group.epoch = max(run.epoch - 1, 0) if self._position.epoch is None else self._position.epoch
-        self._traced_constants = self._constants()
+        self._traced_constants = self._constants() if run.step == 0 else {}
         self._group.begin(run, self.params)
         self._last_logs = {name: column[-1] for name, column in self.history.history.items() if column and run.step}
         self._follow_backup(run)

@@ -99,7 +99,9 @@ class Objective:
                 sums[name] = [sums[name][0]._replace(doubtful=_differ_in_rows(batch), doubt=_UNEVEN)]
         for name, of_weights, of_rows in self.penalties.still_to_add(sums):
             # Decided at the first trace, which has the most general shapes: all traces must have the same terms.
-            if self._weighs_rows_alike.setdefault((name, training), _weighs_rows_alike(values[name], batch)):
+            if (name, training) not in self._weighs_rows_alike:
+                self._weighs_rows_alike[name, training] = _weighs_rows_alike(values[name], batch)
+            if self._weighs_rows_alike[name, training]:
                 of_weights, of_rows = of_rows + of_weights, []
             sums[name] = _with_penalties(sums[name], of_weights, of_rows, batch, training)
         return sums
